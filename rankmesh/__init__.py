@@ -1,0 +1,76 @@
+"""Post-train language models on a process mesh. Packing, sharing and topology never change the result.
+
+Names load on first use, so that commands which only read checkpoints never import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rankmesh.checkpoint.reader import Checkpoint
+    from rankmesh.mesh.slot import Slot
+    from rankmesh.mesh.trainer import Trainer
+    from rankmesh.pipeline.chat import chat_samples
+    from rankmesh.spec.adam import Adam
+    from rankmesh.spec.errors import (
+        CheckpointError,
+        CheckpointNotFound,
+        ConfigError,
+        DataError,
+        Error,
+        MeshError,
+        StepError,
+    )
+    from rankmesh.spec.results import CheckpointInfo, OptimResult, Output, RankInfo, StepResult
+    from rankmesh.spec.sample import Sample
+    from rankmesh.spec.topology import Topology
+    from rankmesh.trainer_rank.standalone import TrainerRank
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Adam",
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointInfo",
+    "CheckpointNotFound",
+    "ConfigError",
+    "DataError",
+    "Error",
+    "MeshError",
+    "OptimResult",
+    "Output",
+    "RankInfo",
+    "Sample",
+    "Slot",
+    "StepError",
+    "StepResult",
+    "Topology",
+    "Trainer",
+    "TrainerRank",
+    "chat_samples",
+]
+
+_MODULES = {
+    "checkpoint.reader": ["Checkpoint"],
+    "mesh.slot": ["Slot"],
+    "mesh.trainer": ["Trainer"],
+    "pipeline.chat": ["chat_samples"],
+    "spec.adam": ["Adam"],
+    "spec.errors": [name for name in __all__ if name.endswith(("Error", "NotFound"))],
+    "spec.results": ["CheckpointInfo", "OptimResult", "Output", "RankInfo", "StepResult"],
+    "spec.sample": ["Sample"],
+    "spec.topology": ["Topology"],
+    "trainer_rank.standalone": ["TrainerRank"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"rankmesh.{module}"), name)
+    raise AttributeError(f"module 'rankmesh' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,3 @@
+from rankmesh.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Signed, portable checkpoints, and the Hugging Face and PEFT formats. Needs no torch."""

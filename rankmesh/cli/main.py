@@ -1,0 +1,45 @@
+"""The `rankmesh` command. Exit status: 0 done, 1 failed, 2 bad usage or input."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError
+
+from rankmesh import __version__
+from rankmesh.spec.errors import ConfigError, DataError, Error
+
+
+def _app() -> App:
+    app = App(name="rankmesh", help="Post-train language models on a process mesh.", version=__version__)
+    # Named by import path, so that a command loads only its own dependencies.
+    app.command("rankmesh.cli.train:train", name="train", help="Fine-tune a model on a data file.")
+    app.command("rankmesh.cli.data:data", name="data", help="Check a data file and show what would be trained.")
+    app.command("rankmesh.cli.ckpt:app", name="ckpt", help="List, inspect and verify checkpoints.")
+    app.command("rankmesh.cli.key:app", name="key", help="Show your signing key, or trust someone else's.")
+    return app
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line. A command returns its exit status, or None for 0."""
+    try:
+        status = _app()(list(arguments), exit_on_error=False, result_action="return_value")
+    except CycloptsError:  # already printed
+        return 2
+    except Error as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError | DataError) else 1
+    return status or 0
+
+
+def main() -> NoReturn:
+    logging.basicConfig(format="%(message)s")
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `rankmesh data ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    sys.exit(status)

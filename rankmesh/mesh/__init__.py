@@ -1,0 +1,1 @@
+"""The controller: `Trainer` and `Slot` on a Monarch process mesh."""

@@ -1,0 +1,1 @@
+"""The prefix forest and the micro-batch scheduler: pure functions on numpy arrays."""

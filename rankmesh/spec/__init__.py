@@ -1,0 +1,1 @@
+"""Plain data that crosses process and storage boundaries. Needs only msgspec and numpy."""

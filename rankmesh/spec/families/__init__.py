@@ -1,0 +1,30 @@
+"""Reads a Hugging Face `config.json` into a `ModelShape`. A family is one small module here.
+
+The raw file is read, not a `transformers` config, so that a shape does not depend on that library's version.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.families import llama, qwen
+from rankmesh.spec.shape import ModelShape
+
+_READERS: Mapping[str, Callable[[Mapping[str, Any]], ModelShape]] = {
+    "llama": llama.read_llama,
+    "qwen2": qwen.read_qwen2,
+    "qwen3": qwen.read_qwen3,
+}
+
+
+def read_shape(config: Mapping[str, Any], where: str) -> ModelShape:
+    """The shape that `config` describes, or a ConfigError that names `where` and what the engine lacks."""
+    family = config.get("model_type")
+    if not isinstance(family, str) or family not in _READERS:
+        raise ConfigError(f"{where}: model_type {family!r} is not supported. Use one of {', '.join(_READERS)}.")
+    try:
+        return _READERS[family](config)
+    except (ConfigError, msgspec.ValidationError) as error:
+        raise ConfigError(f"{where}: {error}") from None

@@ -1,0 +1,88 @@
+"""The config keys that all families share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.families.rope import read_rope
+from rankmesh.spec.shape import ModelShape
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class _Keys(msgspec.Struct):
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    max_position_embeddings: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    pad_token_id: int | None = None
+
+
+def unsupported(key: str, value: Any, advice: str = "") -> ConfigError:
+    return ConfigError(f"the config sets {key}={value!r:.80}, which rankmesh does not implement. {advice}".strip())
+
+
+def read_decoder(config: Mapping[str, Any], **family: Any) -> ModelShape:
+    """`config` has its family's defaults filled in; `family` holds the fields of ModelShape that are its own."""
+    _refuse_unsupported(config)
+    keys = msgspec.convert(config, _Keys)
+    heads = keys.num_attention_heads
+    kv_heads = keys.num_key_value_heads or heads
+    head_size = keys.head_dim or keys.hidden_size // heads
+    if heads % kv_heads:
+        raise ConfigError(f"num_key_value_heads={kv_heads} does not divide num_attention_heads={heads}.")
+    if head_size % 2 or not head_size:
+        raise ConfigError(f"rotary embeddings need an even head_dim, not {head_size}.")
+    pad = keys.pad_token_id
+    if pad is not None and not -keys.vocab_size <= pad < keys.vocab_size:
+        raise ConfigError(f"pad_token_id={pad} is outside the vocabulary of {keys.vocab_size}.")
+    theta, scaling = read_rope(config)
+    return ModelShape(
+        vocab=keys.vocab_size,
+        hidden=keys.hidden_size,
+        layers=keys.num_hidden_layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        intermediate=keys.intermediate_size,
+        norm_eps=keys.rms_norm_eps,
+        rope_theta=theta,
+        rope_scaling=scaling,
+        tied_head=keys.tie_word_embeddings,
+        max_positions=keys.max_position_embeddings,
+        pad_token=None if pad is None else pad % keys.vocab_size,
+        **family,
+    )
+
+
+def _refuse_unsupported(config: Mapping[str, Any]) -> None:
+    advice = {
+        "quantization_config": "Use the model's unquantized weights.",
+        "quantization": "Use the model's unquantized weights.",
+        "attention_dropout": "Set it to 0 to train without dropout.",
+        "per_layer_config": "",
+    }
+    for key, words in advice.items():
+        if config.get(key):
+            raise unsupported(key, config[key], words)
+    if config.get("is_causal") is False:
+        raise unsupported("is_causal", False)
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise unsupported("hidden_act", config["hidden_act"], "Only silu is.")
+    for kind in config.get("layer_types") or ():
+        if kind != "full_attention":
+            window = f"That needs sliding_window={config.get('sliding_window')}." if "sliding" in str(kind) else ""
+            raise unsupported("layer_types", kind, window)
+    for architecture in config.get("architectures") or ():
+        if "For" in architecture and not architecture.endswith("ForCausalLM"):
+            raise unsupported("architectures", architecture, "Use a causal language model.")
+    if "AutoModelForCausalLM" in (config.get("auto_map") or ()):
+        raise unsupported("auto_map", config["auto_map"], "Remove it if the model needs no code of its own.")

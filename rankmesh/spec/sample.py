@@ -1,0 +1,173 @@
+"""One sequence to run, and what to compute on it."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from msgspec.structs import force_setattr
+
+from rankmesh.spec.errors import DataError
+from rankmesh.spec.options import real_number, whole_number
+
+IGNORE = -100
+PER_TARGET_FIELDS = ("weights", "advantages", "old_logprobs")
+ARRAY_FIELDS = ("tokens", "targets", *PER_TARGET_FIELDS)
+
+
+class Sample(msgspec.Struct, frozen=True, eq=False):
+    """Position `i` means "after reading `tokens[0..i]`", so `targets` are already shifted.
+
+    Lists, numpy arrays and torch tensors are accepted, and kept as read-only numpy copies.
+
+    tokens: [n] token ids.
+    targets: [n], or [n, k] for several a position; -100 is not scored.
+    weights, advantages, old_logprobs: the shape of `targets`. Weights default to 1.
+    top_k, logits, hidden, entropy: extra outputs.
+    temperature: divides the logits for log-probabilities, top-k and entropy.
+    meta: any picklable value, handed to a custom loss.
+    """
+
+    tokens: Any
+    targets: Any = None
+    weights: Any = None
+    advantages: Any = None
+    old_logprobs: Any = None
+    top_k: int = 0
+    logits: bool = False
+    hidden: bool = False
+    entropy: bool = False
+    temperature: float = 1.0
+    meta: Any = None
+
+    def __post_init__(self) -> None:
+        tokens = _token_list("tokens", self.tokens)
+        if not len(tokens):
+            raise DataError("tokens is empty; a sample needs at least one token.")
+        force_setattr(self, "tokens", tokens)
+        if self.targets is not None:
+            force_setattr(self, "targets", _targets(self.targets, len(tokens)))
+        for field in PER_TARGET_FIELDS:
+            if (values := getattr(self, field)) is not None:
+                force_setattr(self, field, _per_target(field, values, self.targets))
+        for field in ("logits", "hidden", "entropy"):
+            if not isinstance(flag := getattr(self, field), bool | np.bool_):
+                raise DataError(f"{field} must be True or False, not {flag!r}.")
+        force_setattr(self, "top_k", whole_number("top_k", self.top_k, 0, DataError))
+        force_setattr(self, "temperature", real_number("temperature", self.temperature, above=0, error=DataError))
+
+    @classmethod
+    def from_completion(
+        cls,
+        prompt: Any,
+        completion: Any,
+        *,
+        weights: Any = None,
+        advantages: Any = None,
+        old_logprobs: Any = None,
+        **fields: Any,
+    ) -> Self:
+        """Score `completion` after `prompt`, both token ids. A keyword is a scalar or one value a completion token."""
+        prompt, completion = _token_list("prompt", prompt), _token_list("completion", completion)
+        if not len(prompt):
+            raise DataError("the prompt is empty, so nothing predicts the completion's first token.")
+        if not len(completion):
+            raise DataError("the completion is empty, so nothing would be scored.")
+        tokens = np.concatenate([prompt, completion])
+        scored = slice(len(prompt) - 1, -1)
+        targets = np.full(len(tokens), IGNORE)
+        targets[scored] = completion
+        for field, given in zip(PER_TARGET_FIELDS, (weights, advantages, old_logprobs), strict=True):
+            if given is None:
+                continue
+            values = _numbers(field, given)
+            if values.shape not in ((), completion.shape):
+                raise DataError(
+                    f"{field} has shape {list(values.shape)}; give a scalar, or one value for each of the "
+                    f"{len(completion)} completion tokens."
+                )
+            fields[field] = np.zeros(len(tokens))
+            fields[field][scored] = values
+        return cls(tokens, targets, **fields)
+
+    def replace(self, **changes: Any) -> Self:
+        """A new sample with these fields changed."""
+        return type(self)(**(msgspec.structs.asdict(self) | changes))
+
+
+def scored_count(sample: Sample) -> int:
+    return 0 if sample.targets is None else int(np.count_nonzero(sample.targets != IGNORE))
+
+
+def scored_weights(sample: Sample) -> np.ndarray:
+    """The weights of a sample that has targets, filled in: 1 by default, and 0 where not scored."""
+    weights = np.float32(1) if sample.weights is None else sample.weights
+    return np.where(sample.targets != IGNORE, weights, np.float32(0))
+
+
+def as_seen_by_loss(sample: Sample, to_tensor: Callable[[np.ndarray], Any]) -> Sample:
+    """A copy whose arrays are tensors and whose weights are filled in."""
+    view = sample.replace(weights=None if sample.targets is None else scored_weights(sample))
+    for field in ARRAY_FIELDS:
+        if (values := getattr(view, field)) is not None:
+            force_setattr(view, field, to_tensor(values))
+    return view
+
+
+def _numbers(name: str, values: Any) -> np.ndarray:
+    if hasattr(values, "detach"):  # a torch tensor: on any device, in a graph, or of a type that numpy lacks
+        values = values.detach().cpu()
+        values = (values.double() if values.is_floating_point() else values).numpy()
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        hint = " Tokenize text first." if array.dtype.kind in "US" else ""
+        raise DataError(f"{name} must hold numbers, not {values!r:.60}.{hint}")
+    return array
+
+
+def _frozen_copy(array: np.ndarray, dtype: type) -> np.ndarray:
+    with np.errstate(over="ignore"):  # the caller reports what became infinite
+        copy: np.ndarray = np.array(array, dtype=dtype, order="C")
+    copy.flags.writeable = False
+    return copy
+
+
+def _ids(name: str, values: Any) -> np.ndarray:
+    array = _numbers(name, values)
+    if array.size and array.dtype.kind not in "iu":
+        raise DataError(f"{name} must be integer token ids, not {array.dtype} values.")
+    return _frozen_copy(array, np.int64)
+
+
+def _token_list(name: str, values: Any) -> np.ndarray:
+    ids = _ids(name, values)
+    if ids.ndim != 1:
+        raise DataError(f"{name} must be one flat list of token ids, not of shape {list(ids.shape)}.")
+    if ids.size and ids.min() < 0:
+        raise DataError(f"{name}[{ids.argmin()}] is {ids.min()}, but token ids cannot be negative.")
+    return ids
+
+
+def _targets(values: Any, length: int) -> np.ndarray:
+    targets = _ids("targets", values)
+    if targets.ndim not in (1, 2) or len(targets) != length or not targets.size:
+        raise DataError(
+            f"targets has shape {list(targets.shape)}, but {length} tokens need [{length}] or [{length}, k]."
+        )
+    if (negative := targets[(targets < 0) & (targets != IGNORE)]).size:
+        raise DataError(f"targets holds {negative[0]}; use {IGNORE} where nothing is scored.")
+    return targets
+
+
+def _per_target(name: str, values: Any, targets: np.ndarray | None) -> np.ndarray:
+    if targets is None:
+        raise DataError(f"{name} was given without targets.")
+    array = _frozen_copy(_numbers(name, values), np.float32)
+    if array.shape != targets.shape:
+        raise DataError(f"{name} has shape {list(array.shape)}, but targets has {list(targets.shape)}.")
+    if len(bad := np.argwhere(~np.isfinite(array) & (targets != IGNORE))):
+        raise DataError(f"{name}{bad[0].tolist()} is {array[tuple(bad[0])]}, but a scored target needs a finite value.")
+    return array

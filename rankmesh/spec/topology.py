@@ -1,0 +1,31 @@
+import msgspec
+from msgspec.structs import force_setattr
+
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.options import whole_number
+
+
+class Topology(msgspec.Struct, frozen=True):
+    """How the work is spread over ranks: data, tensor, pipeline, context and expert parallelism."""
+
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    virtual_stages: int = 1
+
+    def __post_init__(self) -> None:
+        for axis in self.__struct_fields__:
+            force_setattr(self, axis, whole_number(axis, getattr(self, axis), 1))
+        stage = self.dp * self.tp * self.cp
+        if stage % self.ep:
+            raise ConfigError(f"ep={self.ep} does not divide the {stage} ranks of a stage (dp * tp * cp).")
+
+    @property
+    def ranks(self) -> int:
+        return self.dp * self.tp * self.pp * self.cp
+
+    def __str__(self) -> str:
+        sizes = {axis: getattr(self, axis) for axis in self.__struct_fields__}
+        return " ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "dp=1"
