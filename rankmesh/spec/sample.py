@@ -99,6 +99,14 @@ def scored_count(sample: Sample) -> int:
     return 0 if sample.targets is None else int(np.count_nonzero(sample.targets != IGNORE))
 
 
+def head_positions(sample: Sample) -> np.ndarray:
+    """[n] booleans: where the sample needs a distribution over the vocabulary."""
+    if sample.top_k or sample.entropy or sample.targets is None:
+        return np.full(len(sample.tokens), bool(sample.top_k or sample.entropy))
+    scored = sample.targets != IGNORE
+    return scored if scored.ndim == 1 else scored.any(axis=1)
+
+
 def scored_weights(sample: Sample) -> np.ndarray:
     """The weights of a sample that has targets, filled in: 1 by default, and 0 where not scored."""
     weights = np.float32(1) if sample.weights is None else sample.weights

@@ -69,7 +69,7 @@ def _scaling(kind: str, keys: _Keys, positions: int) -> RopeScaling | None:
                 factor, attention, keys.beta_fast or 32.0, keys.beta_slow or 1.0, keys.truncate, original
             )
     raise ConfigError(
-        f"the config sets rope_type={kind!r}, which rankmesh does not implement. It has default, linear, llama3 and yarn."
+        f"the config sets rope_type={kind!r}, but rankmesh implements only default, linear, llama3 and yarn."
     )
 
 

@@ -1,0 +1,145 @@
+"""Deals the places of a lineup to replicas so that the slowest one finishes as early as possible.
+
+A prefix is computed once by each replica that holds any of its samples, so the best deal depends on the forest. Several
+cheap strategies each propose one, and exact costs decide between them.
+"""
+
+import heapq
+
+import numpy as np
+
+from rankmesh.packing.lineup import Lineup
+
+Deal = list[np.ndarray]  # each replica's places, ascending
+
+_MAX_TRADES_A_REPLICA = 8
+_MAX_CANDIDATES = 64  # of each replica in one trade, which keeps a trade's time independent of the batch's size
+_GOOD_ENOUGH = 1.002  # the slowest replica against the mean
+
+
+def deal(lineup: Lineup, replicas: int) -> Deal:
+    everything = np.arange(len(lineup))
+    if replicas == 1:
+        return [everything]
+    fair_share = lineup.cost_of(everything) / replicas
+    proposals = [_in_runs(lineup, replicas)]
+    seen = set()
+    for limit in (fair_share, fair_share / 4, 0.0):
+        cuts = _subtrees(lineup, limit)
+        if len(cuts) not in seen:
+            seen.add(len(cuts))
+            proposals.append(_largest_first(lineup, cuts, replicas))
+
+    def finish(proposal: Deal) -> tuple[float, float]:
+        loads = [lineup.cost_of(places) for places in proposal]
+        return max(loads), sum(loads)
+
+    return min((_traded(lineup, proposal) for proposal in sorted(proposals, key=finish)[:2]), key=finish)
+
+
+def _running_cost(lineup: Lineup) -> tuple[np.ndarray, np.ndarray]:
+    """Places `i` to `j` together cost `running[j] - running[i] + reopening[i]`."""
+    reopening = lineup.cost.prefix(lineup.shared)
+    return np.concatenate([[0.0], np.cumsum(lineup.costs - reopening)]), reopening
+
+
+def _in_runs(lineup: Lineup, replicas: int) -> Deal:
+    """Neighbours stay together, which repeats the fewest prefixes. Bisects on the load."""
+    running, reopening = _running_cost(lineup)
+
+    def cuts_for(load: float) -> list[int]:
+        cuts = [0]
+        while cuts[-1] < len(lineup) and len(cuts) <= replicas:
+            start = cuts[-1]
+            stop = int(np.searchsorted(running, load + running[start] - reopening[start], side="right")) - 1
+            cuts.append(max(stop, start + 1))
+        return cuts
+
+    low, high = 0.0, float(running[-1]) * 1.001
+    for _ in range(30):
+        middle = (low + high) / 2
+        low, high = (low, middle) if cuts_for(middle)[-1] == len(lineup) else (middle, high)
+    runs = np.split(np.arange(len(lineup)), cuts_for(high)[1:-1])
+    return runs + [runs[0][:0]] * (replicas - len(runs))
+
+
+def _subtrees(lineup: Lineup, limit: float) -> list[int]:
+    """The first places of the largest subtrees that cost at most `limit`, or are single items."""
+    if limit <= 0:
+        return list(range(len(lineup)))
+    running, reopening = _running_cost(lineup)
+    cuts, pending = [], [(0, len(lineup))]
+    while pending:
+        start, stop = pending.pop()
+        if stop - start == 1 or running[stop] - running[start] + reopening[start] <= limit:
+            cuts.append(start)
+            continue
+        inner = lineup.shared[start + 1 : stop]
+        forks = (np.flatnonzero(inner == inner.min()) + start + 1).tolist()
+        pending.extend(zip([start, *forks], [*forks, stop], strict=True))
+    return sorted(cuts)
+
+
+def _largest_first(lineup: Lineup, cuts: list[int], replicas: int) -> Deal:
+    """Each subtree, from the dearest down, goes to the replica with the least work so far."""
+    running, reopening = _running_cost(lineup)
+    starts, stops = np.array(cuts), np.array([*cuts[1:], len(lineup)])
+    trunk = reopening[1:].min() if len(lineup) > 1 else 0.0  # every busy replica pays it once, whatever it gets
+    costs = running[stops] - running[starts] + reopening[starts] - trunk
+    owners = np.empty(len(cuts), np.int64)
+    loads = [(0.0, replica) for replica in range(replicas)]
+    for subtree in np.argsort(-costs, kind="stable").tolist():
+        load, replica = loads[0]
+        owners[subtree] = replica
+        heapq.heapreplace(loads, (load + costs[subtree], replica))
+    owner_of_place = np.repeat(owners, stops - starts)
+    return [np.flatnonzero(owner_of_place == replica) for replica in range(replicas)]
+
+
+def _traded(lineup: Lineup, proposal: Deal) -> Deal:
+    """While it helps, the slowest replica gives an item to another one or swaps one with it."""
+    shares = list(proposal)
+    loads = np.array([lineup.cost_of(places) for places in shares])
+    for _ in range(_MAX_TRADES_A_REPLICA * len(shares)):
+        slowest = int(loads.argmax())
+        if loads[slowest] <= _GOOD_ENOUGH * loads.mean():
+            break
+        for other in np.argsort(loads, kind="stable")[:-1].tolist():
+            pair = _best_trade(lineup, shares[slowest], shares[other], loads[slowest], loads[other])
+            new_loads = [lineup.cost_of(places) for places in pair]
+            if max(new_loads) < loads[slowest] * (1 - 1e-9):
+                shares[slowest], shares[other] = pair
+                loads[[slowest, other]] = new_loads
+                break
+        else:
+            break
+    return shares
+
+
+def _best_trade(lineup: Lineup, slow: np.ndarray, fast: np.ndarray, slow_load: float, fast_load: float) -> Deal:
+    """Estimates each item's effect apart from the other's, so the caller must check the result."""
+    gives, takes = (places[:: len(places) // _MAX_CANDIDATES + 1] for places in (slow, fast))
+    nothing = np.zeros(1)
+    slow_after = np.add.outer(
+        slow_load - _marginal(lineup, gives, slow), np.concatenate([_marginal(lineup, takes, slow), nothing])
+    )
+    fast_after = np.subtract.outer(
+        fast_load + _marginal(lineup, gives, fast), np.concatenate([_marginal(lineup, takes, fast), nothing])
+    )
+    give, take = np.unravel_index(np.maximum(slow_after, fast_after).argmin(), slow_after.shape)
+    given, taken = gives[give : give + 1], takes[take : take + 1]
+    return [
+        np.sort(np.concatenate([slow[slow != given[0]], taken])),
+        np.sort(np.concatenate([fast[fast != taken[0]] if len(taken) else fast, given])),
+    ]
+
+
+def _marginal(lineup: Lineup, places: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """What each of `places` adds to the work of the other members of `share`."""
+    shared = np.zeros(len(places), np.int64)
+    before, after = np.searchsorted(share, places, "left") - 1, np.searchsorted(share, places, "right")
+    has = before >= 0
+    shared[has] = lineup.common(share[before[has]], places[has])
+    has = after < len(share)
+    shared[has] = np.maximum(shared[has], lineup.common(places[has], share[after[has]]))
+    return lineup.costs[places] - lineup.cost.prefix(shared)

@@ -1,0 +1,70 @@
+"""The items of a batch in prefix order, where the cost of any subset is a sum over neighbours."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rankmesh.packing.cost import Cost
+from rankmesh.packing.forest import common_prefix, sort_by_prefix
+from rankmesh.spec.sample import Sample, head_positions
+
+Item = Sequence[Sample]  # samples that must stay in one micro-batch
+
+
+class Lineup:
+    """Place `p` holds item `order[p]`. A group stands where the prefix common to all its samples does.
+
+    Groups may share more than that prefix with each other, so tokens and costs are upper bounds for them, and exact
+    for single samples.
+    """
+
+    def __init__(self, items: Sequence[Item], cost: Cost) -> None:
+        stems, tokens, costs = [], [], []
+        for item in items:
+            stem, lengths, shared = _merge(item)
+            stems.append(stem)
+            tokens.append(lengths.sum() - shared.sum())
+            head = cost.head_row * sum(np.count_nonzero(head_positions(sample)) for sample in item)
+            costs.append(cost.prefix(lengths).sum() - cost.prefix(shared).sum() + head)
+        self.cost = cost
+        self.order, self.shared = sort_by_prefix(stems)
+        self.tokens = np.array(tokens, np.int64)[self.order]  # of each item alone
+        self.costs = np.array(costs, np.float64)[self.order]
+        self._minima = _range_minima(self.shared)
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def common(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """The length of the prefix that places `first < last` have in common, elementwise."""
+        level = np.frexp(last - first)[1] - 1
+        return np.minimum(self._minima[level, first + 1], self._minima[level, last + 1 - (1 << level)])
+
+    def shared_within(self, places: np.ndarray) -> np.ndarray:
+        """For ascending `places`, the prefix that each has in common with the one before it."""
+        shared = np.zeros(len(places), np.int64)
+        shared[1:] = self.common(places[:-1], places[1:])
+        return shared
+
+    def cost_of(self, places: np.ndarray) -> float:
+        """The work of ascending `places`, packed together."""
+        return float(self.costs[places].sum() - self.cost.prefix(self.shared_within(places)).sum())
+
+
+def _merge(item: Item) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    sequences = [sample.tokens for sample in item]
+    lengths = np.array([len(sequence) for sequence in sequences])
+    if len(sequences) == 1:
+        return sequences[0], lengths, np.zeros(1, np.int64)
+    order, shared = sort_by_prefix(sequences)
+    first, last = sequences[order[0]], sequences[order[-1]]
+    return first[: common_prefix(first, last)], lengths, shared
+
+
+def _range_minima(values: np.ndarray) -> np.ndarray:
+    """A sparse table: row `k` holds the minimum of `values[i : i + 2**k]`."""
+    table = np.tile(values, (max(len(values).bit_length(), 1), 1))
+    for level in range(1, len(table)):
+        half = 1 << (level - 1)
+        table[level, :-half] = np.minimum(table[level - 1, :-half], table[level - 1, half:])
+    return table

@@ -1,0 +1,97 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from rankmesh import Sample
+from rankmesh.packing.cost import Cost
+from rankmesh.packing.lineup import Lineup
+from rankmesh.packing.scheduler import schedule
+from tests.forests import distinct_prefixes, random_sequences
+
+COST = Cost(token=100.0, pair=1.0, head_row=0.0)
+
+
+def plan_for(groups, replicas, max_tokens=10**9):
+    return schedule(Lineup([[Sample(tokens) for tokens in group] for group in groups], COST), replicas, max_tokens)
+
+
+def singles(sequences):
+    return [[sequence] for sequence in sequences]
+
+
+def work(sequences):
+    return sum(COST.token + COST.pair * len(prefix) for prefix in distinct_prefixes(sequences))
+
+
+def loads(plan, sequences):
+    return [sum(work([sequences[index] for index in batch]) for batch in replica) for replica in plan]
+
+
+@pytest.mark.parametrize("replicas", [1, 2, 3, 8])
+def test_every_item_runs_once_within_the_budget(replicas):
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        sequences = random_sequences(rng, seed % 5, vocab=4)
+        cuts = sorted({0, len(sequences), *rng.integers(len(sequences), size=len(sequences) * 2)})
+        groups = [sequences[a:b] for a, b in itertools.pairwise(cuts)]
+        budget = max(len(distinct_prefixes(group)) for group in groups) + int(rng.integers(30))
+        plan = plan_for(groups, replicas, budget)
+        batches = [batch for replica in plan for batch in replica]
+        assert len(plan) == replicas
+        assert sorted(itertools.chain(*batches)) == list(range(len(groups)))
+        for batch in batches:
+            assert 0 < len(distinct_prefixes([tokens for index in batch for tokens in groups[index]])) <= budget
+        assert plan == plan_for(groups, replicas, budget)
+
+
+def test_the_cost_of_any_subset_is_that_of_its_distinct_prefixes():
+    rng = np.random.default_rng(0)
+    sequences = random_sequences(rng, 4, vocab=3)
+    lineup = Lineup([[Sample(tokens)] for tokens in sequences], COST)
+    for _ in range(100):
+        places = np.flatnonzero(rng.random(len(sequences)) < rng.random())
+        assert lineup.cost_of(places) == pytest.approx(work([sequences[index] for index in lineup.order[places]]))
+
+
+def test_small_batches_are_dealt_almost_as_well_as_by_brute_force():
+    ratios = []
+    for seed in range(40):
+        sequences = random_sequences(np.random.default_rng(seed), seed % 3, trees=3, longest_node=30)[:8]
+        best = min(
+            max(work([s for s, owner in zip(sequences, owners, strict=True) if owner == side]) for side in (0, 1))
+            for owners in itertools.product((0, 1), repeat=len(sequences))
+        )
+        ratios.append(max(loads(plan_for(singles(sequences), 2), sequences)) / best)
+    assert max(ratios) < 1.1
+    assert np.mean(ratios) < 1.01
+
+
+def test_whole_trees_stay_on_one_replica_when_there_are_enough():
+    sequences = [[tree] * 200 + [10 + leaf] * 10 for leaf in range(5) for tree in range(4)]
+    for replica in plan_for(singles(sequences), 4):
+        assert len({sequences[index][0] for batch in replica for index in batch}) == 1
+
+
+def test_one_tree_is_split_when_that_is_faster():
+    sequences = [[0] * 50 + [leaf] * 40 for leaf in range(1, 9)]
+    assert [len(batch) for (batch,) in plan_for(singles(sequences), 2)] == [4, 4]
+
+
+def test_attention_makes_a_long_sample_weigh_more_than_its_tokens():
+    sequences = [[0] * 1000] + [[index] * 100 for index in range(1, 31)]
+    assert [[0]] in plan_for(singles(sequences), 2)
+
+
+def test_replicas_beyond_the_samples_get_nothing():
+    assert sorted(plan_for(singles([[1, 2], [3, 4]]), 4)) == [[], [], [[0]], [[1]]]
+
+
+def test_micro_batches_are_cut_between_trees_and_not_through_them():
+    sequences = [[tree] * 100 + [10 + leaf] * 10 for tree in range(3) for leaf in range(4)]
+    assert plan_for(singles(sequences), 1, 260) == [[[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]]
+
+
+def test_a_tree_larger_than_the_budget_repeats_its_trunk_as_seldom_as_possible():
+    sequences = [[0] * 100 + [leaf] * 10 for leaf in range(1, 13)]
+    assert [len(batch) for batch in plan_for(singles(sequences), 1, 140)[0]] == [4, 4, 4]
