@@ -1,0 +1,89 @@
+"""The safetensors layout, read and written here because ranges and streams need the byte offsets."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Annotated
+
+import ml_dtypes
+import msgspec
+import numpy as np
+
+from rankmesh.spec.boxes import Shape
+
+FLOAT_DTYPES: Mapping[str, np.dtype] = MappingProxyType(
+    {"F64": np.dtype("<f8"), "F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
+)
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class BadTensorFile(ValueError):
+    """The text completes the sentence "the file ..."; callers know which file, and which rankmesh error it is."""
+
+
+class StoredTensor(msgspec.Struct, frozen=True):
+    file: str
+    dtype: str  # as safetensors spells it: BF16
+    shape: Shape
+    offset: int  # from the start of the file
+    size: int  # in bytes
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
+
+
+def read_header(file: str, file_size: int, read: Callable[[int, int], bytes]) -> dict[str, StoredTensor]:
+    """Where each tensor of a file lies. `read(start, stop)` fetches bytes of it."""
+    if file_size < 8:
+        raise BadTensorFile(f"is cut short, at {file_size} bytes")
+    length = int.from_bytes(read(0, 8), "little")
+    if not 0 < length <= MAX_HEADER_BYTES:
+        raise BadTensorFile("is not a safetensors file (a Git LFS pointer, perhaps)")
+    start = 8 + length
+    if start > file_size:
+        raise BadTensorFile(f"is cut short, at {file_size} bytes")
+    try:
+        raw = msgspec.json.decode(read(8, start), type=dict[str, msgspec.Raw])
+        entries = {name: msgspec.json.decode(raw[name], type=_Entry) for name in raw if name != "__metadata__"}
+    except (ValueError, RecursionError) as error:
+        raise BadTensorFile(f"has a damaged header ({error})") from None
+    tensors = {}
+    for name, entry in entries.items():
+        first, stop = entry.data_offsets
+        if start + stop > file_size:
+            raise BadTensorFile(f"is cut short: it ends at byte {file_size}, before the end of {name}")
+        dtype = FLOAT_DTYPES.get(entry.dtype)
+        if dtype is not None and stop - first != math.prod(entry.shape) * dtype.itemsize:
+            raise BadTensorFile(f"has a damaged header (the size of {name} does not match its shape)")
+        tensors[name] = StoredTensor(file, entry.dtype, entry.shape, start + first, stop - first)
+    return tensors
+
+
+def encode_header(tensors: Iterable[tuple[str, Shape]], dtype: str) -> bytes:
+    """The bytes that precede these tensors, stored in this order without gaps."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset, itemsize = 0, FLOAT_DTYPES[dtype].itemsize
+    for name, shape in tensors:
+        size = math.prod(shape) * itemsize
+        entries[name] = _Entry(dtype, shape, (offset, offset + size))
+        offset += size
+    text = msgspec.json.encode(entries)
+    text += b" " * (-len(text) % 8)  # keeps the data aligned
+    return len(text).to_bytes(8, "little") + text
+
+
+def raw_bytes(values: np.ndarray, dtype: str) -> memoryview:
+    """Row-major bytes, copied only if `values` is strided or of another type."""
+    return np.ascontiguousarray(values, FLOAT_DTYPES[dtype]).reshape(-1).view(np.uint8).data
+
+
+def encode_file(tensors: Mapping[str, np.ndarray], dtype: str) -> Iterator[bytes | memoryview]:
+    """A whole file in pieces, converting one tensor at a time."""
+    yield encode_header(((name, values.shape) for name, values in tensors.items()), dtype)
+    for values in tensors.values():
+        yield raw_bytes(values, dtype)
