@@ -1,0 +1,99 @@
+"""What a folder holds: a checkpoint, a run of them, or unfinished saves. Reads manifests only."""
+
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import msgspec
+
+from rankmesh.checkpoint import keys, layout
+from rankmesh.checkpoint.manifest import FORMAT, MAX_MANIFEST_BYTES, Signed, decode_manifest
+from rankmesh.checkpoint.store import Store
+from rankmesh.spec.errors import CheckpointError
+
+Status = Literal["ok", "incomplete", "untrusted", "corrupt"]
+
+_THREADS = 16
+
+
+class Found(msgspec.Struct, frozen=True):
+    """A checkpoint, or what is left of one. `ok` speaks of the manifest: the shards have not been looked at."""
+
+    url: str
+    status: Status
+    step: int | None  # if the manifest cannot be trusted, the best guess
+    problem: str | None = None
+    signed: Signed | None = None
+
+    @property
+    def age_order(self) -> tuple[float, bool, str, str]:
+        """Sorts the newest last. One that cannot be trusted wins a tie, and so does one of unknown step."""
+        created = self.signed.manifest.created if self.signed else ""
+        return float("inf") if self.step is None else self.step, self.status != "ok", created, self.url
+
+
+def survey(store: Store, depth: int = 1) -> list[Found]:
+    """The checkpoint in this folder, or else those up to `depth` folders below it; run by run, oldest first."""
+    trusted = keys.trusted_keys()
+    entries = store.entries()
+    if layout.MANIFEST in entries and (data := _read_manifest(store)) is not None:
+        return [_judge(store, data, trusted)]
+    found = [_unfinished(store)] if _has_shards(entries) else []
+    level = _subfolders(store, entries)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for _ in range(depth):
+            visits = list(pool.map(lambda folder: _visit(folder, trusted), level))
+            found += [one for one, _ in visits if one]
+            level = [folder for _, below in visits for folder in below]
+    return sorted(found, key=lambda one: (one.url.rpartition("/")[0], one.age_order))
+
+
+def _visit(folder: Store, trusted: Collection[str]) -> tuple[Found | None, list[Store]]:
+    """What is in a folder, and where else to look."""
+    data = _read_manifest(folder)
+    if data is not None and (FORMAT.encode() in data or _step_in_name(folder) is not None):
+        return _judge(folder, data, trusted), []
+    entries = folder.entries()
+    if _has_shards(entries):
+        return _unfinished(folder) if data is None else _judge(folder, data, trusted), []
+    return None, _subfolders(folder, entries)  # other programs have files called manifest.json too
+
+
+def _judge(folder: Store, data: bytes, trusted: Collection[str]) -> Found:
+    named_step = _step_in_name(folder)
+    try:
+        signed = decode_manifest(data, folder.url)
+    except CheckpointError as error:
+        return Found(folder.url, "corrupt", named_step, str(error))
+    step = signed.manifest.contents.step
+    if signed.signer in trusted:
+        return Found(folder.url, "ok", step, None, signed)
+    problem = (
+        f"{folder.url} is signed by a key that you have not trusted. If you know whose it is, run "
+        f"`rankmesh key trust {signed.signer}`, or add it to {keys.TRUSTED_VARIABLE}."
+    )
+    # Anyone can sign a manifest that claims an early step, to have a resume pass over its folder in silence.
+    return Found(folder.url, "untrusted", max(step, named_step or 0), problem, signed)
+
+
+def _unfinished(folder: Store) -> Found:
+    problem = f"{folder.url} has no manifest: its save failed or is still running, or the manifest was deleted."
+    return Found(folder.url, "incomplete", _step_in_name(folder), problem)
+
+
+def _read_manifest(folder: Store) -> bytes | None:
+    return folder.read_ranges([(layout.MANIFEST, 0, MAX_MANIFEST_BYTES + 1)])[0]
+
+
+def _step_in_name(folder: Store) -> int | None:
+    return layout.step_in_name(folder.url.rpartition("/")[2])
+
+
+def _has_shards(entries: Mapping[str, int | None]) -> bool:
+    return layout.SHARDS in entries and entries[layout.SHARDS] is None
+
+
+def _subfolders(folder: Store, entries: Mapping[str, int | None]) -> list[Store]:
+    passed_over = (layout.SHARDS, "lost+found")  # only root may look into the latter, at the top of a volume
+    names = [name for name, size in entries.items() if size is None]
+    return [folder.child(name) for name in names if name not in passed_over and not name.startswith(".")]

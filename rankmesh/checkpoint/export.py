@@ -1,0 +1,171 @@
+"""Exports for other programs: a PEFT adapter folder, or a Hugging Face model folder. They are unsigned."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from rankmesh.checkpoint import model_files
+from rankmesh.checkpoint.adapter import ADAPTER_WEIGHTS, PEFT_PREFIX, adapter_config
+from rankmesh.checkpoint.destination import Destination
+from rankmesh.checkpoint.manifest import BaseModel
+from rankmesh.checkpoint.model_folder import ModelFolder
+from rankmesh.checkpoint.store import Url, open_store
+from rankmesh.checkpoint.tensor_file import FLOAT_DTYPES, encode_file
+from rankmesh.spec.boxes import Box, Shape
+from rankmesh.spec.errors import CheckpointError, ConfigError
+from rankmesh.spec.lora import Lora, factor_names
+
+FILE_BYTES = 2 << 30
+
+_STORED_AS = {"float32": "F32", "bfloat16": "BF16"}
+# transformers applies an adapter that it finds in a model's folder, so the two never share one.
+_ADAPTER_CONFLICTS = (
+    model_files.ADAPTER_CONFIG,
+    "adapter_model.*",
+    model_files.CONFIG,
+    "model*.safetensors*",
+    "pytorch_model*",
+)
+_MODEL_CONFLICTS = (
+    *_ADAPTER_CONFLICTS,
+    *model_files.TOKENIZER_FILES,
+    "*.safetensors",  # some servers load every one in the folder
+    "chat_template.*",
+    f"{model_files.MORE_TEMPLATES}*",
+    model_files.GENERATION_CONFIG,
+)
+
+
+def export_adapter(url: Url, base: BaseModel, lora: Lora, tensors: Mapping[str, np.ndarray]) -> str:
+    """Write a PEFT folder from whole factors under their canonical names, and return its URL."""
+    ordered = _checked(tensors, lora.tensors(base.shape))
+    _refuse_base_model(url, base.name)
+    destination = Destination(url, [ADAPTER_WEIGHTS, model_files.ADAPTER_CONFIG], _ADAPTER_CONFLICTS)
+    destination.write(ADAPTER_WEIGHTS, encode_file({PEFT_PREFIX + name: ordered[name] for name in ordered}, "F32"))
+    return destination.finish(_json(adapter_config(base, lora)))
+
+
+class ModelExport:
+    """Writes a model folder one file at a time: call `write` for each entry of `files`, then `finish`."""
+
+    def __init__(
+        self,
+        url: Url,
+        folder: ModelFolder,
+        chat_template: str | None,
+        dtype: Literal["float32", "bfloat16"],
+        *,
+        file_bytes: int = FILE_BYTES,
+    ) -> None:
+        """`folder` is the base model, whose config and tokenizer are copied. `chat_template=None` keeps its own."""
+        if dtype not in _STORED_AS:
+            raise ConfigError(f"A model is exported as {' or '.join(_STORED_AS)}, not as {dtype!r}.")
+        self._dtype = _STORED_AS[dtype]
+        self._shapes = folder.shape.tensors()
+        sizes = {name: math.prod(shape) * FLOAT_DTYPES[self._dtype].itemsize for name, shape in self._shapes.items()}
+        self.files = _split(sizes, file_bytes)  # the canonical names in each safetensors file
+        count = len(self.files)
+        self._file_names = [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)]
+        self._small_files = _text_files(folder, chat_template)
+        if count == 1:
+            self._file_names = [model_files.WEIGHTS]
+        else:
+            where = {name: file for file, group in zip(self._file_names, self.files, strict=True) for name in group}
+            index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
+            self._small_files[model_files.WEIGHTS_INDEX] = _json(index)
+        self._config = _config(folder, dtype)
+        self._unwritten = set(range(count))
+        _refuse_base_model(url, folder.path)
+        self._destination = Destination(
+            url, [*self._file_names, *self._small_files, model_files.CONFIG], _MODEL_CONFLICTS
+        )
+
+    def write(self, index: int, tensors: Mapping[str, np.ndarray]) -> None:
+        """`tensors` holds the whole tensors named in `files[index]`, in any floating-point type."""
+        ordered = _checked(tensors, {name: self._shapes[name] for name in self.files[index]})
+        self._destination.write(self._file_names[index], encode_file(ordered, self._dtype))
+        self._unwritten.discard(index)
+
+    def finish(self) -> str:
+        """Complete the folder and return its URL. Until then it has no config, so nothing takes it for a model."""
+        if self._unwritten:
+            raise CheckpointError(
+                f"{self._file_names[min(self._unwritten)]} of {self._destination.url} is not written."
+            )
+        for name, data in self._small_files.items():
+            self._destination.write(name, [data])
+        return self._destination.finish(self._config)
+
+
+def merged(
+    folder: ModelFolder, lora: Lora, adapter: Mapping[str, np.ndarray], names: Iterable[str]
+) -> dict[str, np.ndarray]:
+    """These weights of the base model with the adapter added, in float32."""
+    factors = {f"{one.module}.weight": factor_names(one.module) for one in lora.projections(folder.shape)}
+    weights = {}
+    for name in names:
+        weights[name] = folder.read(name, Box.whole(folder.stored[name].shape)).astype(np.float32, copy=False)
+        if name in factors:
+            a_RI, b_OR = (np.asarray(adapter[factor], np.float32) for factor in factors[name])
+            weights[name] += (b_OR @ a_RI) * np.float32(lora.scale)
+    return weights
+
+
+def _checked(tensors: Mapping[str, np.ndarray], shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
+    for name, shape in shapes.items():
+        if name not in tensors or tuple(tensors[name].shape) != shape:
+            raise CheckpointError(f"The export was not given {name} with shape {list(shape)}.")
+    return {name: tensors[name] for name in shapes}
+
+
+def _refuse_base_model(url: Url, base: str) -> None:
+    store = open_store(url)
+    if store.is_local and os.path.isdir(base) and os.path.realpath(store.url) == os.path.realpath(base):
+        raise CheckpointError(f"{store.url} is the base model itself. Export to a new folder.")
+
+
+def _split(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
+    files: list[list[str]] = []
+    used = 0
+    for name, size in sizes.items():
+        if not files or used + size > limit:
+            files.append([])
+            used = 0
+        files[-1].append(name)
+        used += size
+    return files
+
+
+def _text_files(folder: ModelFolder, chat_template: str | None) -> dict[str, bytes]:
+    """The tokenizer, its templates and the generation config."""
+    root = Path(folder.path)
+    replaced = chat_template is not None and chat_template != folder.chat_template()
+    paths = [root / name for name in (*model_files.TOKENIZER_FILES, model_files.GENERATION_CONFIG)]
+    if not replaced:
+        paths += [root / model_files.CHAT_TEMPLATE, *sorted(root.glob(f"{model_files.MORE_TEMPLATES}/*.jinja"))]
+    try:
+        files = {path.relative_to(root).as_posix(): path.read_bytes() for path in paths if path.exists()}
+    except OSError as error:
+        raise CheckpointError(f"Cannot copy {error.filename} from the base model: {error.strerror}.") from error
+    if replaced and chat_template is not None:
+        files[model_files.CHAT_TEMPLATE] = chat_template.encode()
+        if model_files.TOKENIZER_CONFIG in files:  # some programs would prefer the old template in there
+            config = model_files.read_json(root / model_files.TOKENIZER_CONFIG)
+            files[model_files.TOKENIZER_CONFIG] = _json({key: config[key] for key in config if key != "chat_template"})
+    return files
+
+
+def _config(folder: ModelFolder, dtype: str) -> bytes:
+    config = model_files.read_json(Path(folder.path, model_files.CONFIG))
+    config.pop("_name_or_path", None)
+    # Older versions of transformers, and servers built on them, read the second key.
+    return _json(config | {"dtype": dtype, "torch_dtype": dtype})
+
+
+def _json(value: Any) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()

@@ -1,0 +1,167 @@
+"""Local and shared folders. fsspec's own local files are neither synced nor created atomically."""
+
+import errno
+import os
+import stat
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from rankmesh.checkpoint.store import Chunks, Range, Store
+from rankmesh.spec.errors import CheckpointError
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_BUFFER_BYTES = 1 << 20
+
+
+class LocalStore(Store):
+    is_local = True
+
+    def __init__(self, url: str, file_mode: int = 0o666) -> None:
+        super().__init__(url)
+        self._file_mode = file_mode
+
+    def child(self, name: str) -> "LocalStore":
+        return LocalStore(self._path(name), self._file_mode)
+
+    def entries(self) -> dict[str, int | None]:
+        found: dict[str, int | None] = {}
+        with _explained("list", self.url), suppress(FileNotFoundError), os.scandir(self.url) as listing:
+            for entry in listing:
+                with suppress(FileNotFoundError):  # deleted meanwhile, or a dangling link
+                    found[entry.name] = None if entry.is_dir() else entry.stat().st_size
+        return found
+
+    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | None]:
+        return [self._read_range(*one) for one in ranges]
+
+    def write(self, name: str, data: bytes) -> None:
+        self.write_stream(name, [data])
+
+    def write_stream(self, name: str, chunks: Chunks) -> None:
+        path = self._path(name)
+        with _explained("write", path), self._synced_temporary(path, chunks) as temporary:
+            os.replace(temporary, path)
+            _sync_folder(os.path.dirname(path))
+
+    def create(self, name: str, data: bytes) -> bool:
+        path = self._path(name)
+        with _explained("write", path), self._synced_temporary(path, [data]) as temporary:
+            try:
+                self._link(temporary, path, data)
+            except FileExistsError:
+                # NFS also reports this when it repeats a link whose reply was lost.
+                if self._read_range(name, 0, len(data) + 1) != data:
+                    return False
+            _sync_folder(os.path.dirname(path))
+        return True
+
+    def remove(self, name: str) -> None:
+        with _explained("delete", self._path(name)), suppress(FileNotFoundError):
+            os.unlink(self._path(name))
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.url)
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.url, name)
+
+    def _read_range(self, name: str, start: int, stop: int) -> bytes | None:
+        with _explained("read", self._path(name)):
+            try:
+                descriptor = os.open(self._path(name), os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block us
+            except FileNotFoundError:
+                return None
+            try:
+                status = os.fstat(descriptor)
+                if not stat.S_ISREG(status.st_mode) or start >= status.st_size:
+                    return b""
+                with open(descriptor, "rb", closefd=False) as stream:
+                    stream.seek(start)
+                    return stream.read(min(stop, status.st_size) - start)
+            finally:
+                os.close(descriptor)
+
+    def _link(self, temporary: str, path: str, data: bytes) -> None:
+        try:
+            os.link(temporary, path)
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            # Still exclusive, though a crash at this moment can leave the file cut short.
+            self._write_new(path, [data])
+
+    @contextmanager
+    def _synced_temporary(self, path: str, chunks: Chunks) -> Iterator[str]:
+        folder, name = os.path.split(path)
+        temporary = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:12]}.tmp")
+        self._write_new(temporary, chunks)
+        try:
+            yield temporary
+        finally:
+            with suppress(OSError):
+                os.unlink(temporary)
+
+    def _write_new(self, path: str, chunks: Chunks) -> None:
+        descriptor = self._open_new(path)
+        try:
+            with open(descriptor, "wb", buffering=_BUFFER_BYTES) as stream:
+                stream.writelines(chunks)
+                stream.flush()
+                os.fsync(descriptor)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(path)
+            raise
+
+    def _open_new(self, path: str, tries: int = 5) -> int:
+        try:
+            _make_folder(os.path.dirname(path))
+            return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self._file_mode)
+        except FileNotFoundError:  # a failed save beside this one has just removed the empty folder
+            if tries == 1:
+                raise
+            return self._open_new(path, tries - 1)
+
+
+def _make_folder(folder: str) -> None:
+    if os.path.exists(folder):
+        return
+    parent = os.path.dirname(folder)
+    _make_folder(parent)
+    with suppress(FileExistsError):
+        os.mkdir(folder)
+    _sync_folder(parent)
+
+
+def _sync_folder(folder: str) -> None:
+    """A new name survives a power cut only once its folder is synced."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # a folder that we may write to, but not list
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _explained(action: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        match error.errno:
+            case errno.EACCES | errno.EPERM | errno.EROFS:
+                cure = "Check the folder's permissions, or choose another."
+            case errno.ENOSPC | errno.EDQUOT:
+                cure = "Free some space, or choose another disk."
+            case errno.ENOTDIR:
+                cure = "That path is a file, or lies under one. Give a folder."
+            case _:
+                cure = "Check the path and its disk."
+        raise CheckpointError(f"Cannot {action} {path}: {error.strerror or error}. {cure}") from error

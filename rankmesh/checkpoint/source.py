@@ -1,0 +1,31 @@
+"""What `trainer.load` reads from."""
+
+from rankmesh.checkpoint.adapter import Adapter, open_adapter
+from rankmesh.checkpoint.catalog import survey
+from rankmesh.checkpoint.model_files import ADAPTER_CONFIG
+from rankmesh.checkpoint.reader import Checkpoint, newest
+from rankmesh.checkpoint.store import Url, open_store
+from rankmesh.spec.errors import CheckpointError
+from rankmesh.spec.shape import NOT_IDENTITY, ModelShape
+
+
+def open_source(url: Url, shape: ModelShape) -> Checkpoint | Adapter:
+    """A checkpoint, the newest of a run, or a PEFT adapter, for a model of this shape.
+
+    The caller compares a checkpoint's `contents.base.identity` with that of its own weights.
+    """
+    store = open_store(url)
+    found = survey(store)
+    # An adapter is unsigned, so it counts only where there is no trace of a checkpoint.
+    if not found and ADAPTER_CONFIG in store.entries():
+        return open_adapter(store, shape)
+    checkpoint = newest(store, found, check_headers=True)
+    base = checkpoint.contents.base
+    for field in shape.__struct_fields__:
+        saved, ours = getattr(base.shape, field), getattr(shape, field)
+        if saved != ours and field not in NOT_IDENTITY:
+            raise CheckpointError(
+                f"{checkpoint.url} is for another base model: {base.name} had {field}={saved}, and this one has "
+                f"{field}={ours}. Start the trainer with the model that it was trained from."
+            )
+    return checkpoint

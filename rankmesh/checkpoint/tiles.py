@@ -1,0 +1,93 @@
+"""The geometry of storage: how a box is cut into tiles, and whether boxes cover a tensor. Pure functions."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from rankmesh.spec.boxes import Box, Shape
+
+# In elements. Small tiles waste less of a partial read; large ones need fewer digests and requests.
+_SMALLEST_TARGET = 1 << 14
+_LARGEST_TARGET = 1 << 18
+_TILES_A_BOX = 256
+
+
+class Tile(msgspec.Struct, frozen=True):
+    box: Box  # in the whole tensor
+    number: int  # among the tiles of its box, in row-major order
+    elements_before: int  # in the tiles with lower numbers
+
+
+def tile_shape(shape: Shape) -> Shape:
+    """Near-square tiles, which serve readers of rows and of columns alike.
+
+    Halving keeps their edges where a split in 2, 4 or 8 falls. Leading axes go first, so that the matrices of a
+    stack are read one by one.
+    """
+    target = min(max(math.prod(shape) // _TILES_A_BOX, _SMALLEST_TARGET), _LARGEST_TARGET)
+    tile = list(shape)
+    while math.prod(tile) > target:
+        leading = [axis for axis, length in enumerate(tile[:-2]) if length > 1]
+        axis = leading[0] if leading else tile.index(max(tile))
+        tile[axis] = -(-tile[axis] // 2)
+    return tuple(tile)
+
+
+def tile_count(shape: Shape, tile: Shape) -> int:
+    return math.prod(-(-length // edge) for length, edge in zip(shape, tile, strict=True))
+
+
+def tiles(box: Box, tile: Shape, wanted: Box | None = None) -> Iterator[Tile]:
+    """The tiles of `box` that overlap `wanted`, or all of them, in storage order. The last of an axis may be short."""
+    overlap = box if wanted is None else box.overlap(wanted)
+    if overlap is None:
+        return
+    if tile == box.shape:
+        yield Tile(box, 0, 0)
+        return
+    inner = overlap.within(box)
+    spans = [range(a // edge, -(-b // edge)) for a, b, edge in zip(inner.start, inner.stop, tile, strict=True)]
+    elements_after = [math.prod(box.shape[axis + 1 :]) for axis in range(len(tile))]
+    for place in itertools.product(*spans):
+        start, shape = [], []
+        number, before, thickness = 0, 0, 1
+        for index, corner, length, edge, after in zip(place, box.start, box.shape, tile, elements_after, strict=True):
+            start.append(corner + index * edge)
+            shape.append(min(edge, length - index * edge))
+            number = number * -(-length // edge) + index
+            before += thickness * index * edge * after
+            thickness *= shape[-1]
+        yield Tile(Box(tuple(start), tuple(shape)), number, before)
+
+
+def is_inside(box: Box, shape: Shape) -> bool:
+    return len(box.start) == len(box.shape) == len(shape) and all(
+        0 <= start <= start + length <= limit for start, length, limit in zip(box.start, box.shape, shape, strict=True)
+    )
+
+
+def coverage_problem(shape: Shape, boxes: Sequence[Box]) -> str | None:
+    """Why the boxes do not hold every element exactly once, or None. Linear in the number of boxes.
+
+    A box's indicator function is the prefix sum of +1 and -1 at its corners. So the boxes add up to the whole tensor
+    exactly when their signed corners cancel down to the tensor's own, and the first corner that is left over is an
+    element that is held too often or not at all.
+    """
+    whole = Box.whole(shape)
+    if len(boxes) == 1 and boxes[0] == whole:
+        return None
+    for box in boxes:
+        if not is_inside(box, shape):
+            return f"a box of shape {list(box.shape)} at {list(box.start)} lies outside its shape {list(shape)}"
+    signs = [math.prod(choice) for choice in itertools.product((1, -1), repeat=len(shape))]
+    corners: defaultdict[Shape, int] = defaultdict(int)
+    for weight, box in [(-1, whole), *((1, box) for box in boxes)]:
+        for corner, sign in zip(itertools.product(*zip(box.start, box.stop, strict=True)), signs, strict=True):
+            corners[corner] += weight * sign
+    first = min((corner for corner, count in corners.items() if count), default=None)
+    if first is None:
+        return None
+    return f"element {list(first)} is {'stored more than once' if corners[first] > 0 else 'missing'}"
