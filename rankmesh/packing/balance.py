@@ -34,7 +34,7 @@ def deal(lineup: Lineup, replicas: int) -> Deal:
         loads = [lineup.cost_of(places) for places in proposal]
         return max(loads), sum(loads)
 
-    return min((_traded(lineup, proposal) for proposal in sorted(proposals, key=finish)[:2]), key=finish)
+    return min((_traded(lineup, proposal) for proposal in proposals), key=finish)
 
 
 def _running_cost(lineup: Lineup) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,169 @@
+"""Futures that run in the order in which they were made, and whose failures cannot go unnoticed."""
+
+import asyncio
+import logging
+import queue
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
+
+from rankmesh.spec.errors import Error
+from rankmesh.trainer_rank.ranks import Job
+
+log = logging.getLogger("rankmesh")
+T = TypeVar("T")
+
+_SAVES_IN_FLIGHT = 2  # each holds a copy of a slot's state
+
+
+class Call(Future[T], Generic[T]):
+    """A future that can also be awaited. It cannot be cancelled, since later calls count on it."""
+
+    def __init__(self, on_read: Callable[[BaseException], None]) -> None:
+        super().__init__()
+        self._on_read = on_read
+        self.set_running_or_notify_cancel()
+
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if (error := super().exception(timeout)) is not None:
+            self._on_read(error)
+        return error
+
+    def __await__(self) -> Generator[Any, None, T]:
+        # Only an awaiter that is still there at the end has read the outcome.
+        finished: Future[None] = Future()
+        finished.set_running_or_notify_cancel()
+        self.add_done_callback(lambda _: finished.set_result(None))
+        yield from asyncio.wrap_future(finished).__await__()
+        return self.result()
+
+
+class _Lane:
+    """A thread that runs jobs in order. Unlike an executor, it still takes them while the interpreter exits."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[Job[None] | None] = queue.SimpleQueue()
+        self.put = self._jobs.put
+        self.thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self.thread.start()
+
+    def _run(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # or its batch and its result would live until the next one comes
+
+    def drain(self) -> None:
+        reached = threading.Event()
+        self.put(reached.set)
+        reached.wait()
+
+    def close(self) -> None:
+        self.put(None)
+        self.thread.join()
+
+
+class CallQueue:
+    def __init__(self) -> None:
+        self._calls, self._saves = _Lane("rankmesh-calls"), _Lane("rankmesh-saves")
+        self._room_to_save = threading.Semaphore(_SAVES_IN_FLIGHT)
+        self._known: WeakSet[BaseException] = WeakSet()
+        self._unread: list[BaseException] = []
+
+    def submit(self, job: Job[T]) -> Call[T]:
+        call: Call[T] = Call(self.mark_read)
+        self._calls.put(lambda: self._settle(call, job))
+        return call
+
+    def submit_save(self, job: Job[Job[T]]) -> Call[T]:
+        """`job` runs in its turn. The job that it returns runs beside later calls, and settles the future."""
+        call: Call[T] = Call(self.mark_read)
+
+        def finish(rest: Job[T]) -> None:
+            self._settle(call, rest)
+            self._room_to_save.release()
+
+        def begin() -> None:
+            self._room_to_save.acquire()
+            try:
+                rest = job()
+            except BaseException as error:
+                self._fail(call, error)
+                self._room_to_save.release()
+            else:
+                self._saves.put(lambda: finish(rest))
+
+        self._calls.put(begin)
+        return call
+
+    def done(self, value: T) -> Call[T]:
+        call: Call[T] = Call(self.mark_read)
+        call.set_result(value)
+        return call
+
+    def wait(self, job: Job[T], after_saves: bool = False) -> T:
+        """Run `job` in its turn, and raise its failure directly."""
+        if self.is_own_thread():
+            raise Error("A future's callback cannot wait for the trainer, whose calls it would block.")
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            if after_saves:
+                self._saves.drain()
+            try:
+                outcome.set_result(job())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        self._calls.put(run)
+        if error := outcome.exception():
+            self.mark_read(error)
+        return outcome.result()
+
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() in (self._calls.thread, self._saves.thread)
+
+    def drain(self) -> None:
+        self.wait(lambda: None, after_saves=True)
+
+    def close(self) -> BaseException | None:
+        """Finish all calls, and return the first failure that nobody has read."""
+        self._calls.close()
+        self._saves.close()
+        return next(iter(self._unread), None)
+
+    def _settle(self, call: Call[T], job: Job[T]) -> None:
+        try:
+            value = job()
+        except BaseException as error:
+            self._fail(call, error)
+        else:
+            call.set_result(value)
+
+    def _fail(self, call: Call[Any], error: BaseException) -> None:
+        origin = _origin(error)
+        if not isinstance(origin, Error) or origin not in self._known:
+            self._remember(origin)
+            self._unread.append(origin)
+            log.error("%s: %s", type(origin).__name__, origin)
+        call.set_exception(error)
+
+    def _remember(self, origin: BaseException) -> None:
+        if isinstance(origin, Error):  # only ours are raised more than once
+            self._known.add(origin)
+
+    def mark_read(self, error: BaseException) -> None:
+        self._remember(origin := _origin(error))
+        with suppress(ValueError):
+            self._unread.remove(origin)
+
+
+def _origin(error: BaseException) -> BaseException:
+    """Calls that fail because of an earlier failure are that same failure: it is logged once, and read once."""
+    return error.__cause__ if isinstance(error.__cause__, Error) else error

@@ -1,0 +1,80 @@
+from collections.abc import Iterable, Mapping
+from concurrent.futures import wait
+from typing import Any
+
+from torch import Tensor
+
+from rankmesh.mesh.calls import Call, CallQueue
+from rankmesh.spec.adam import Adam
+from rankmesh.spec.losses import CustomLoss
+from rankmesh.spec.results import CheckpointInfo, OptimResult, StepResult
+from rankmesh.trainer_rank.slot_driver import LossOptions, SlotAttributes, SlotDriver, Url
+
+
+class Slot(SlotAttributes):
+    """One set of weights on a trainer's ranks. Get one from `Trainer.lora`, `full`, `load` or `base`.
+
+    Each method checks its arguments and returns a `concurrent.futures.Future` that can also be awaited. The calls of
+    all slots of a trainer run in the order in which they were made.
+    """
+
+    def __init__(self, driver: SlotDriver, calls: CallQueue) -> None:
+        super().__init__(driver)
+        self._calls = calls
+
+    def forward(self, samples: Iterable[Any]) -> Call[list[Any]]:
+        """An `Output` for each sample, in order, and a list of them for each group."""
+        return self._calls.submit(self._driver.forward(samples))
+
+    def forward_backward(
+        self, samples: Iterable[Any], loss: str | CustomLoss = "cross_entropy", *, loss_options: LossOptions = None
+    ) -> Call[StepResult]:
+        """Add the gradient of the loss, a sum over the batch, to those since the last `optim_step`.
+
+        `loss` is "cross_entropy", "importance_sampling", "ppo", "cispo", or a function `(sample, output)`.
+        """
+        return self._calls.submit(self._driver.forward_backward(samples, loss, loss_options))
+
+    def evaluate(
+        self, samples: Iterable[Any], loss: str | CustomLoss = "cross_entropy", *, loss_options: LossOptions = None
+    ) -> Call[StepResult]:
+        """As `forward_backward`, without gradients."""
+        return self._calls.submit(self._driver.evaluate(samples, loss, loss_options))
+
+    def optim_step(self, adam: Adam, *, grad_scale: float = 1.0) -> Call[OptimResult]:
+        """Update the weights and clear the gradients. For a mean over tokens, `grad_scale` is 1 / scored tokens."""
+        return self._calls.submit(self._driver.optim_step(adam, grad_scale))
+
+    def zero_grad(self) -> Call[None]:
+        """Drop the gradients. After a failure, also make the slot trainable again, at the last step that ran."""
+        failed = self._driver.record.failure is not None
+        call = self._calls.submit(self._driver.zero_grad())
+        if failed and not self._calls.is_own_thread():
+            wait([call])  # so that `step` is right when this returns
+        return call
+
+    def weights(self) -> Call[dict[str, Tensor]]:
+        """The slot's tensors, whole and in float32, by canonical name."""
+        return self._calls.submit(self._driver.weights())
+
+    def gradients(self) -> Call[dict[str, Tensor]]:
+        """The gradients since the last `optim_step`, named as `weights` names them."""
+        return self._calls.submit(self._driver.gradients())
+
+    def save(self, url: Url, extra: Mapping[str, Any] | None = None) -> Call[CheckpointInfo]:
+        """Done once the checkpoint is durable. Later calls wait only for a copy of the state. `extra` is JSON."""
+        return self._calls.submit_save(self._driver.save(url, extra))
+
+    def export(self, url: Url, merge: bool = False) -> Call[str]:
+        """Write a PEFT adapter or, for a full slot or with `merge`, a Hugging Face model. The result is its URL."""
+        return self._calls.submit(self._driver.export(url, merge))
+
+    def snapshot(self, name: str) -> Call["Slot"]:
+        """A forward-only slot, frozen at the present weights."""
+        job = self._driver.snapshot(name)
+        return self._calls.submit(lambda: Slot(job(), self._calls))
+
+    def close(self) -> Call[None]:
+        """Free the slot's memory and its name."""
+        job = self._driver.close()
+        return self._calls.submit(job) if job else self._calls.done(None)

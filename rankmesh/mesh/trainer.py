@@ -1,0 +1,161 @@
+import atexit
+import os
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from types import TracebackType
+from typing import Any, Self
+
+from rankmesh.mesh.calls import CallQueue
+from rankmesh.mesh.process_mesh import ProcessMesh
+from rankmesh.mesh.slot import Slot
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.results import RankInfo
+from rankmesh.spec.topology import Topology
+from rankmesh.trainer_rank.driver import Driver, SlotRecord
+from rankmesh.trainer_rank.engine import Engine
+from rankmesh.trainer_rank.ranks import Job
+from rankmesh.trainer_rank.settings import Devices, Settings, resolve_settings
+from rankmesh.trainer_rank.slot_driver import SlotDriver, Url
+from rankmesh.trainer_rank.tokenizer import load_tokenizer
+
+
+def check_settings(model: Url, *, hosts: Sequence[str] | None = None, **options: Any) -> Settings:
+    """Raise what `Trainer` would for these arguments, without starting ranks."""
+    if hosts is not None:
+        raise ConfigError(
+            "Ranks on other hosts are not implemented. Leave hosts out, or use rm.TrainerRank with torchrun."
+        )
+    return resolve_settings(model, **options)
+
+
+class Trainer:
+    """Starts one process a rank and trains slots on them. The constructor returns when the ranks are ready.
+
+    model: a Hugging Face name or folder, at `revision`.
+    topology: by default one data-parallel rank a GPU, or one CPU rank.
+    devices: "cpu", or the GPU numbers to use.
+    dtype: "auto" (bfloat16 on a GPU, float32 on a CPU), "float32" or "bfloat16".
+    max_tokens: the packed tokens in a micro-batch; by default, chosen from the memory.
+    recompute: "auto", "always" or "never" run each layer again in the backward pass, to save memory.
+    chat_template: the text of a template to use in place of the model's, and to keep with checkpoints and exports.
+    """
+
+    def __init__(
+        self,
+        model: Url,
+        *,
+        topology: Topology | None = None,
+        hosts: Sequence[str] | None = None,
+        devices: Devices = None,
+        dtype: str = "auto",
+        max_tokens: int | None = None,
+        recompute: str | bool = "auto",
+        revision: str | None = None,
+        chat_template: str | None = None,
+    ) -> None:
+        self._options: dict[str, Any] = {
+            "devices": devices,
+            "dtype": dtype,
+            "max_tokens": max_tokens,
+            "recompute": recompute,
+            "chat_template": chat_template,
+        }
+        settings = check_settings(model, topology=topology, hosts=hosts, revision=revision, **self._options)
+        self._start(settings)
+        self._calls = CallQueue()
+        self._closed, self._pid = False, os.getpid()
+        atexit.register(self._close_at_exit)  # after Monarch's own handler was, so that it runs before that
+
+    @property
+    def topology(self) -> Topology:
+        return self._driver.settings.topology
+
+    @property
+    def base(self) -> Slot:
+        """The model as loaded, forward-only. Beside a full slot it costs a copy, made on first use."""
+        return self._slot(self._driver.base)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self._driver.settings.folder.path, self._driver.settings.chat_template)
+
+    def lora(
+        self, name: str, rank: int = 16, alpha: float = 32, targets: Iterable[str] | None = None, seed: int = 0
+    ) -> Slot:
+        """A new adapter. `targets` are module names such as "q_proj"; by default, every projection."""
+        return self._slot(self._wait(self._driver.lora(name, rank, alpha, targets, seed)))
+
+    def full(self, name: str = "model") -> Slot:
+        """A slot that trains every weight. It must be the trainer's only trainable slot."""
+        return self._slot(self._wait(self._driver.full(name)))
+
+    def load(self, url: Url, name: str | None = None, optimizer: bool = True, trainable: bool = True) -> Slot:
+        """A slot from a checkpoint, from the latest one in a run folder, or from a PEFT adapter folder.
+
+        `optimizer=False` is a warm start: the weights only, at step 0.
+        """
+        return self._slot(self._wait(self._driver.load(url, name, optimizer, trainable), after_saves=True))
+
+    def ranks(self) -> list[RankInfo]:
+        return self._wait(lambda: self._mesh.call(Engine.info))
+
+    def restart(self, topology: Topology | None = None, hosts: Sequence[str] | None = None) -> None:
+        """Finish the pending calls and start new ranks, by default on the same topology. Earlier slots are gone."""
+        if self._closed:
+            self._driver.check_open()
+        folder = self._driver.settings.folder
+        topology = self.topology if topology is None else topology
+        settings = check_settings(
+            folder.name, topology=topology, hosts=hosts, revision=folder.revision, **self._options
+        )
+        self._calls.drain()
+        if self._mesh.fault:
+            self._calls.mark_read(self._mesh.fault)
+        self._driver.ended = "The ranks were restarted, which ended their slots. Get new ones from trainer.load()."
+        self._mesh.close()
+        self._start(settings)
+
+    def close(self) -> None:
+        """Finish the pending calls and end the ranks. Raises the first failure that nobody has read."""
+        if unread := self._shut_down():
+            raise unread
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._shut_down()
+
+    def _start(self, settings: Settings) -> None:
+        self._mesh = ProcessMesh(settings)
+        try:
+            self._driver = Driver(settings, self._mesh)
+        except BaseException:
+            self._mesh.close()
+            raise
+
+    def _wait(self, job: Job[Any], after_saves: bool = False) -> Any:
+        self._driver.check_open()
+        return self._calls.wait(job, after_saves)
+
+    def _slot(self, record: SlotRecord) -> Slot:
+        return Slot(SlotDriver(self._driver, record), self._calls)
+
+    def _shut_down(self) -> BaseException | None:
+        if self._closed:
+            return None
+        self._closed, self._driver.ended = True, "The trainer is closed."
+        atexit.unregister(self._close_at_exit)
+        try:
+            return self._calls.close()
+        finally:  # also on Ctrl-C during the wait
+            self._mesh.close()
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._pid:  # a forked child, such as a data loader's, does not own the ranks
+            self._shut_down()

@@ -1,0 +1,98 @@
+"""A caller's samples, checked against the model and the loss before anything runs."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from rankmesh.spec.errors import DataError
+from rankmesh.spec.losses import CustomLoss, NamedLoss
+from rankmesh.spec.sample import IGNORE, Sample
+from rankmesh.spec.shape import ModelShape
+
+T = TypeVar("T")
+
+
+class Item(msgspec.Struct, frozen=True, eq=False):
+    """One entry of a batch: a sample, or a group that stays in one micro-batch."""
+
+    index: int
+    samples: tuple[Sample, ...]
+    grouped: bool
+
+    def __str__(self) -> str:
+        return f"samples[{self.index}]"
+
+    def named_samples(self) -> Iterator[tuple[str, Sample]]:
+        for member, sample in enumerate(self.samples):
+            yield f"{self}[{member}]" if self.grouped else str(self), sample
+
+    def nest(self, values: Sequence[T]) -> T | list[T]:
+        """One value a sample, in the form in which the caller gave this entry."""
+        return list(values) if self.grouped else values[0]
+
+
+def checked_batch(samples: Any, shape: ModelShape, loss: NamedLoss | CustomLoss | None) -> list[Item]:
+    if isinstance(samples, Sample):
+        raise DataError("samples must be a list; for one sample, pass [sample].")
+    if not isinstance(samples, Iterable) or isinstance(samples, str | Mapping):
+        raise DataError(f"samples must be a list of rm.Sample, not a {type(samples).__name__}.")
+    items = [_item(index, entry) for index, entry in enumerate(samples)]
+    if not items:
+        raise DataError("The batch is empty. Pass at least one sample.")
+    named = [pair for item in items for pair in item.named_samples()]
+    for name, sample in named:
+        if not isinstance(sample, Sample):
+            raise DataError(f"{name} is a {type(sample).__name__}, not an rm.Sample. Groups nest one level deep.")
+        _check_vocabulary(name, sample, shape.vocab)
+        if isinstance(loss, NamedLoss):
+            _check_fields(name, sample, loss)
+    if isinstance(loss, NamedLoss):
+        _check_shift(named)
+    return items
+
+
+def _item(index: int, entry: Any) -> Item:
+    if not isinstance(entry, list | tuple):
+        return Item(index, (entry,), grouped=False)
+    if not entry:
+        raise DataError(f"samples[{index}] is an empty group.")
+    return Item(index, tuple(entry), grouped=True)
+
+
+def _check_vocabulary(name: str, sample: Sample, vocab: int) -> None:
+    for field, ids in (("tokens", sample.tokens), ("targets", sample.targets)):
+        if ids is not None and ids.max() >= vocab:
+            raise DataError(
+                f"{name}: {field} holds {ids.max()}, outside the model's vocabulary of {vocab}. "
+                "Was it made with another tokenizer?"
+            )
+    if sample.top_k > vocab:
+        raise DataError(f"{name}: top_k={sample.top_k} exceeds the model's vocabulary of {vocab}.")
+
+
+def _check_fields(name: str, sample: Sample, loss: NamedLoss) -> None:
+    for field in ("targets", "advantages", "old_logprobs") if loss.is_policy_loss else ("targets",):
+        if getattr(sample, field) is None:
+            raise DataError(f"{name} has no {field}, which the loss {loss.name!r} needs. See Sample.from_completion.")
+
+
+def _check_shift(named: list[tuple[str, Sample]]) -> None:
+    """One target can equal its token by chance, so that counts only if it is so throughout a batch of several."""
+    evidence = [_unshifted_targets(sample) for _, sample in named]
+    worst = int(np.argmax(evidence))
+    if evidence[worst] > 1 or (len(evidence) > 1 and all(evidence)):
+        raise DataError(
+            f"{named[worst][0]}: the targets equal the tokens, but targets[i] is the token after tokens[i]. "
+            "Shift them by one, or use Sample.from_completion."
+        )
+
+
+def _unshifted_targets(sample: Sample) -> int:
+    """If every scored target equals its own token, how many of them are not also the next token; else 0."""
+    tokens, targets = sample.tokens[:, None], sample.targets.reshape(len(sample.tokens), -1)
+    same = targets == tokens
+    if not (same | (targets == IGNORE)).all():
+        return 0
+    return int(same.any(axis=1).sum() - (same[:-1] & (targets[:-1] == tokens[1:])).any(axis=1).sum())

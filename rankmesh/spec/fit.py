@@ -1,0 +1,52 @@
+"""Which topologies a model can run on."""
+
+import math
+from collections.abc import Iterator
+
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.shape import ModelShape
+from rankmesh.spec.topology import Topology
+
+
+def check_fit(shape: ModelShape, topology: Topology) -> None:
+    if problem := misfit(shape, topology):
+        nearest = sorted(topologies(shape, topology.ranks), key=lambda other: _distance(topology, other))[:3]
+        raise ConfigError(f"{problem} The nearest that work: {'; '.join(map(str, nearest))}.")
+
+
+def misfit(shape: ModelShape, topology: Topology) -> str | None:
+    """Why the model cannot run on the topology, or None if it can."""
+    tp, stages = topology.tp, topology.pp * topology.virtual_stages
+    if shape.heads % tp:
+        return f"tp={tp} does not divide the model's {shape.heads} attention heads."
+    if shape.kv_heads % tp and tp % shape.kv_heads:
+        return f"tp={tp} neither divides the model's {shape.kv_heads} key-value heads nor is a multiple of them."
+    if topology.virtual_stages > 1 and topology.pp == 1:
+        return f"virtual_stages={topology.virtual_stages} needs a pipeline, but pp is 1."
+    if stages > shape.layers:
+        return f"pp * virtual_stages makes {stages} stages, but the model has only {shape.layers} layers."
+    if topology.ep > 1:
+        return f"ep={topology.ep} needs a mixture of experts, and this model has no experts."
+    return None
+
+
+def topologies(shape: ModelShape, ranks: int) -> Iterator[Topology]:
+    """Every topology of `ranks` ranks that the model can run on."""
+    for pp in _divisors(ranks):
+        for tp in _divisors(ranks // pp):
+            for cp in _divisors(ranks // pp // tp):
+                for ep in _divisors(ranks // pp):
+                    for virtual_stages in range(1, shape.layers // pp + 1 if pp > 1 else 2):
+                        topology = Topology(ranks // pp // tp // cp, tp, pp, cp, ep, virtual_stages)
+                        if not misfit(shape, topology):
+                            yield topology
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _distance(wanted: Topology, other: Topology) -> tuple[float, int]:
+    """Of equally near ones, prefer context parallelism: like the axis that it replaces, it splits a micro-batch."""
+    steps = sum(abs(math.log2(getattr(wanted, axis) / getattr(other, axis))) for axis in wanted.__struct_fields__)
+    return round(steps, 6), -other.cp

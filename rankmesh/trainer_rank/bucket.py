@@ -1,0 +1,105 @@
+"""The parameters that one set of ranks holds in common, in one flat buffer, of which each rank owns an equal span."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rankmesh.spec.boxes import Box, Part
+from rankmesh.spec.placement import Placement
+from rankmesh.trainer_rank.parallel.group import Group
+from rankmesh.trainer_rank.sources import Source, as_tensor
+
+_ALIGNMENT = 64  # elements; matrix kernels are faster on aligned weights, and round by alignment
+
+
+class _Owned(NamedTuple):
+    name: str
+    box: Box
+    place: slice  # in this rank's span
+
+
+class Bucket:
+    """All members compute with `values`. Each keeps the float32 master weights and the moments of its span only."""
+
+    def __init__(
+        self, placements: Sequence[Placement], group: Group, device: torch.device, dtype: torch.dtype, trainable: bool
+    ) -> None:
+        self.group = group
+        sizes = [_aligned(math.prod(placement.shape), _ALIGNMENT) for placement in placements]
+        length = _aligned(sum(sizes), _ALIGNMENT * group.size) // group.size
+        span = range(group.index * length, (group.index + 1) * length)
+        self.values = torch.zeros(length * group.size, dtype=dtype, device=device)
+        self.master = self.values[span.start : span.stop].float()  # a view, where the values are float32 themselves
+        self.moments: tuple[Tensor, Tensor] | None = None
+        self._gradient = torch.zeros_like(self.values, dtype=torch.float32) if trainable else None
+        self._summed: Tensor | None = None
+        self.parameters: dict[str, Tensor] = {}
+        self._owned: list[_Owned] = []
+
+        start = 0
+        for placement, size in zip(placements, sizes, strict=True):
+            place = slice(start, start + math.prod(placement.shape))
+            parameter = self.parameters[placement.name] = self.values[place].view(placement.shape).detach()
+            if self._gradient is not None:
+                total = self._gradient[place].view(placement.shape)
+                parameter.requires_grad_().register_post_accumulate_grad_hook(partial(_move_gradient, total))
+            self._owned.extend(_owned_boxes(placement, start, span))
+            start += size
+
+    def fill(self, span: Tensor, source: Source, group_name: str) -> None:
+        """Read this rank's own boxes, and no others, into a tensor of the span's length."""
+        values = source.read([(f"{group_name}/{name}", box) for name, box, _ in self._owned])
+        for owned, array in zip(self._owned, values, strict=True):
+            span[owned.place].copy_(as_tensor(array).view(-1))
+
+    def parts(self, span: Tensor, prefix: str = "", names: Collection[str] | None = None) -> list[Part]:
+        """Copies, in host memory, of the own boxes of a tensor of the span's length."""
+        return [
+            Part(prefix + name, box, span[place].to("cpu", copy=True).view(box.shape).numpy())
+            for name, box, place in self._owned
+            if names is None or name in names
+        ]
+
+    def publish(self) -> None:
+        """Give all members the master weights. Collective."""
+        self.group.gather_into(self.values, self.master.to(self.values.dtype))
+
+    def summed_gradient(self) -> Tensor:
+        """The span of the gradient, summed over the members. Collective."""
+        assert self._gradient is not None
+        if self._summed is None:
+            self._summed = self.group.sum_and_scatter(self._gradient, [len(self.master)] * self.group.size)
+        return self._summed
+
+    def expect_gradients(self) -> None:
+        self._summed = None
+
+    def zero_gradient(self) -> None:
+        self._summed = None
+        if self._gradient is not None:
+            self._gradient.zero_()
+
+
+def _move_gradient(total: Tensor, parameter: Tensor) -> None:
+    """Micro-batches add up in float32, whatever the parameter's type."""
+    if parameter.grad is not None:
+        total.add_(parameter.grad)
+        parameter.grad = None
+
+
+def _owned_boxes(placement: Placement, start: int, span: range) -> Iterator[_Owned]:
+    for held in placement.boxes:
+        first = max(span.start - start, 0)
+        place = start + first - span.start
+        for box in held.flat_range(first, min(span.stop - start, held.size)):
+            yield _Owned(placement.name, box, slice(place, place + box.size))
+            place += box.size
+        start += held.size
+
+
+def _aligned(size: int, multiple: int) -> int:
+    return size + -size % multiple

@@ -1,0 +1,149 @@
+"""What a trainer does, however its ranks are reached. `Trainer` and `TrainerRank` are thin faces of it.
+
+Methods check their arguments at once and return a Job. The caller runs the jobs one at a time, in order.
+"""
+
+import itertools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from rankmesh.checkpoint.identity import cached_identity, combine_identity
+from rankmesh.checkpoint.manifest import BaseModel
+from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.checkpoint.source import open_source
+from rankmesh.spec.errors import CheckpointError, ConfigError, Error, MeshError
+from rankmesh.spec.lora import Lora, lora_for
+from rankmesh.spec.options import whole_number
+from rankmesh.trainer_rank.engine import Engine
+from rankmesh.trainer_rank.ranks import Job, Ranks
+from rankmesh.trainer_rank.settings import Settings
+from rankmesh.trainer_rank.sources import BaseWeights, SeededAdapter, Source
+
+
+class SlotRecord(msgspec.Struct, eq=False):
+    """What the driver knows of a slot."""
+
+    number: int | None  # on the ranks; None is the base model
+    name: str
+    lora: Lora | None
+    trainable: bool
+    base: BaseModel
+    extra: dict[str, Any] = {}
+    # As the calls are made:
+    step: int = 0
+    closed: bool = False
+    # As they run:
+    steps_run: int = 0
+    steps_lost: int = 0  # refused since the last failure, and so to be taken off `step`
+    updates: int = 0  # steps that were not skipped
+    has_gradients: bool = False
+    failure: Error | None = None
+
+    @property
+    def needs_base(self) -> bool:
+        return self.number is None or self.lora is not None
+
+
+class Driver:
+    def __init__(self, settings: Settings, ranks: Ranks) -> None:
+        self.settings, self.ranks = settings, ranks
+        self.ended: str | None = None  # why no more calls are taken
+        self.numbers = itertools.count()
+        self._slots: list[SlotRecord] = []
+        self._has_base = False
+        self.ensure_base()
+        self.memory_bytes = min(ranks.call(Engine.memory_bytes, ranks.local_ranks))
+        folder = settings.folder
+        template = settings.chat_template or folder.chat_template()
+        model = BaseModel(folder.name, folder.revision, self._identity(), template, folder.shape)
+        self.base = SlotRecord(None, "base", None, False, model)
+
+    def lora(self, name: str, rank: int, alpha: float, targets: Iterable[str] | None, seed: int) -> Job[SlotRecord]:
+        shape = self.settings.folder.shape
+        lora = lora_for(shape, rank, alpha, targets)
+        source = SeededAdapter(whole_number("seed", seed, 0), lora.tensors(shape))
+        return lambda: self._create(self.register(name, lora, True, self.base.base), source)
+
+    def full(self, name: str) -> Job[SlotRecord]:
+        return lambda: self._create(self.register(name, None, True, self.base.base), BaseWeights(self.settings.folder))
+
+    def load(self, url: str | os.PathLike[str], name: str | None, optimizer: bool, trainable: bool) -> Job[SlotRecord]:
+        def job() -> SlotRecord:
+            source = self.ranks.lead(lambda: open_source(url, self.settings.folder.shape))
+            if not isinstance(source, Checkpoint):
+                given = self._free_name("adapter") if name is None else name
+                return self._create(self.register(given, source.lora, trainable, self.base.base), source)
+            saved, base = source.contents, self.base.base
+            if saved.base.identity != base.identity:
+                revision = f" at revision {saved.base.revision}" if saved.base.revision else ""
+                raise CheckpointError(
+                    f"{source.url} was trained on another base model: the weights or the config of {base.name} differ "
+                    f"from those of {saved.base.name}{revision} at the time. Start the trainer with that model."
+                )
+            if self.settings.chat_template is None:
+                base = msgspec.structs.replace(base, chat_template=saved.base.chat_template)
+            slot = self.register(self._free_name(saved.slot) if name is None else name, saved.lora, trainable, base)
+            if optimizer:
+                slot.step = slot.steps_run = saved.step
+                slot.extra, slot.updates = saved.extra, saved.updates if trainable else 0
+            return self._create(slot, source)
+
+        return job
+
+    def register(self, name: str, lora: Lora | None, trainable: bool, base: BaseModel) -> SlotRecord:
+        """Reserve a name and a number."""
+        if not isinstance(name, str) or not name:
+            raise ConfigError(f"A slot's name must be a non-empty string, not {name!r}.")
+        self._slots = [slot for slot in self._slots if not slot.closed]
+        for other in self._slots:
+            if other.name == name:
+                raise ConfigError(f"There already is a slot called {name!r}. Close it, or choose another name.")
+            if trainable and other.trainable and (lora is None or other.lora is None):
+                raise ConfigError(
+                    f"A full slot must be a trainer's only trainable one, and {other.name!r} is trainable. "
+                    "Close it, load with trainable=False, or use another trainer."
+                )
+        self._slots.append(SlotRecord(next(self.numbers), name, lora, trainable, base))
+        return self._slots[-1]
+
+    def check_open(self) -> None:
+        if self.ended:
+            raise ConfigError(self.ended)
+
+    def ensure_base(self) -> None:
+        if not self._has_base:
+            self.ranks.call(Engine.load_base)
+            self._has_base = True
+
+    def discard(self, slot: SlotRecord, error: Error) -> None:
+        """Undo a slot that some rank could not make."""
+        slot.closed = True
+        if not isinstance(error, MeshError):
+            self.ranks.call(Engine.drop_slot, slot.number)
+
+    def _create(self, slot: SlotRecord, source: Source) -> SlotRecord:
+        try:
+            if slot.lora is None and slot.trainable:  # it comes back if something needs it
+                self._has_base = False
+                self.ranks.call(Engine.drop_base)
+            self.ranks.call(Engine.add_slot, slot.number, slot.lora, source, slot.trainable, slot.updates > 0)
+            self.ranks.call(Engine.publish, slot.number)
+        except Error as error:
+            self.discard(slot, error)
+            raise
+        return slot
+
+    def _free_name(self, wanted: str) -> str:
+        taken = {slot.name for slot in self._slots if not slot.closed}
+        candidates = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
+        return next(name for name in candidates if name not in taken)
+
+    def _identity(self) -> str:
+        folder = self.settings.folder
+        if identity := self.ranks.lead(lambda: cached_identity(folder)):
+            return identity
+        digests = {name: digest for share in self.ranks.call(Engine.digests) for name, digest in share.items()}
+        return self.ranks.lead(lambda: combine_identity(folder, digests))

@@ -1,0 +1,156 @@
+"""The commands that a rank executes. Every rank gets every command, in the same order.
+
+A command that raises an `rm.Error` has left the collectives aligned, and the ranks can go on. After any other exception
+they cannot.
+"""
+
+import os
+import resource
+import socket
+import traceback
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
+
+import msgspec
+import torch
+from torch import Tensor
+
+from rankmesh.checkpoint.identity import tensor_digests
+from rankmesh.checkpoint.writer import Attempt, Receipt, write_shard
+from rankmesh.spec.adam import Adam
+from rankmesh.spec.boxes import Part
+from rankmesh.spec.errors import Error, StepError
+from rankmesh.spec.lora import Lora
+from rankmesh.spec.placement import Placement, placements
+from rankmesh.spec.results import OptimResult, RankInfo
+from rankmesh.trainer_rank import machine
+from rankmesh.trainer_rank.kernels.selection import select_kernels
+from rankmesh.trainer_rank.model.parts import Model
+from rankmesh.trainer_rank.parallel.grid import Grid
+from rankmesh.trainer_rank.settings import Settings
+from rankmesh.trainer_rank.slot_state import SlotState
+from rankmesh.trainer_rank.sources import Source, as_tensor, check_unchanged
+from rankmesh.trainer_rank.step import Report, Step, Work
+
+
+def rank_device(settings: Settings, local_rank: int) -> torch.device:
+    """Also makes it this thread's current device, which NCCL relies on."""
+    if not settings.gpus:
+        return torch.device("cpu")
+    device = torch.device("cuda", settings.gpus[local_rank])
+    torch.cuda.set_device(device)
+    return device
+
+
+class Engine:
+    """Slots go by number; None is the base model."""
+
+    def __init__(self, settings: Settings, rank: int, device: torch.device) -> None:
+        self._folder, self._rank = settings.folder, rank
+        dtype = getattr(torch, settings.dtype)
+        grid = Grid(settings.topology, settings.folder.shape, rank)
+        self._model = Model(settings.folder.shape, grid, select_kernels(device, dtype, grid.world), device, dtype, {})
+        self._base: dict[str, Tensor] | None = None
+        self._slots: dict[int, SlotState] = {}
+        self._captures: dict[int, list[Part]] = {}
+
+    def close(self) -> None:
+        self._base = None
+        self._slots.clear()
+        self._model.grid.close()
+
+    def info(self) -> RankInfo:
+        device = self._model.device
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else resident
+        return RankInfo(self._rank, socket.gethostname(), os.getpid(), str(device), peak)
+
+    def memory_bytes(self, local_ranks: int) -> int:
+        device = self._model.device
+        if device.type == "cuda":
+            return torch.cuda.get_device_properties(device).total_memory
+        return machine.memory_bytes() // local_ranks
+
+    def digests(self) -> dict[str, str]:
+        with self._alone():
+            return tensor_digests(self._folder, self._rank, self._model.grid.world.size)
+
+    def load_base(self) -> None:
+        if self._base is None:
+            with self._alone():
+                check_unchanged(self._folder)
+                self._base = {placement.name: self._read_base(placement) for placement in self._table(None)}
+
+    def drop_base(self) -> None:
+        self._base = None
+
+    def add_slot(self, slot: int, lora: Lora | None, source: Source, trainable: bool, with_moments: bool) -> None:
+        with self._alone():
+            state = SlotState(self._model, lora, self._table(lora), trainable)
+            state.load(source, with_moments)
+            self._slots[slot] = state
+
+    def publish(self, slot: int) -> None:
+        for bucket in self._slots[slot].buckets:
+            bucket.publish()
+
+    def snapshot(self, slot: int, copy: int) -> None:
+        with self._alone():
+            self._slots[copy] = self._slots[slot].frozen_copy()
+
+    def drop_slot(self, slot: int) -> None:
+        self._slots.pop(slot, None)
+
+    def run(self, slot: int | None, work: Work) -> Report:
+        state = None if slot is None else self._slots[slot]
+        lora = state.lora if state else None
+        weights = (self._base or {}) | (state.parameters if state else {})
+        model = msgspec.structs.replace(self._model, weights=weights, lora_scale=lora.scale if lora else 0.0)
+        for bucket in state.buckets if state and work.train else ():
+            bucket.expect_gradients()
+        topology = model.grid.topology
+        with self._alone() if topology.ranks == topology.dp and topology.ep == 1 else nullcontext():
+            return Step(model, work).run()
+
+    def optim_step(self, slot: int, adam: Adam, grad_scale: float, update: int) -> OptimResult:
+        return self._slots[slot].optim_step(adam, grad_scale, update)
+
+    def zero_grad(self, slot: int) -> None:
+        for bucket in self._slots[slot].buckets:
+            bucket.zero_gradient()
+
+    def weights(self, slot: int, names: Collection[str]) -> list[Part]:
+        with self._alone():
+            return self._slots[slot].weights(names)
+
+    def gradients(self, slot: int, names: Collection[str]) -> list[Part]:
+        return self._slots[slot].gradients(names)
+
+    def capture(self, slot: int, save: int) -> None:
+        with self._alone():
+            self._captures[save] = self._slots[slot].capture()
+
+    def write_capture(self, save: int, attempt: Attempt) -> Receipt:
+        """Touches no device and no collective, so it may run beside other commands."""
+        with self._alone():
+            return write_shard(attempt, self._rank, self._captures.pop(save))
+
+    def drop_capture(self, save: int) -> None:
+        self._captures.pop(save, None)
+
+    def _table(self, lora: Lora | None) -> list[Placement]:
+        return placements(self._model.shape, lora, self._model.grid.topology, self._rank)
+
+    def _read_base(self, placement: Placement) -> Tensor:
+        boxes = [as_tensor(self._folder.read(placement.name, box)) for box in placement.boxes]
+        return torch.cat(boxes).to(self._model.device, self._model.dtype)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Around work without collectives: whatever fails there, such as an allocation, the mesh survives."""
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            raise StepError(f"Rank {self._rank} failed: {error!r}\n{traceback.format_exc()}".rstrip()) from None

@@ -1,0 +1,145 @@
+"""Log-probabilities, top-k and entropy of `softmax(hidden @ weight.T)`, without holding all the logits.
+
+The vocabulary is visited in chunks, and is split over the tensor-parallel ranks. Both kinds of part merge the same way.
+R: rows, H: hidden size, V: this rank's vocabulary, C: a chunk of it, N: targets, K: top-k.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rankmesh.trainer_rank.kernels.matmul import Matmul
+from rankmesh.trainer_rank.parallel.group import Group
+
+_CHUNK_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 27}
+_KEPT_LOGITS = 1 << 25  # up to this many are kept for the backward pass instead of being computed again
+
+
+class Query(NamedTuple):
+    target_rows_N: Tensor
+    target_tokens_N: Tensor
+    top_k: int
+    entropy: bool
+    first_token: int  # of this rank's vocabulary
+
+
+class Scores(NamedTuple):
+    logprobs_N: Tensor
+    top_logprobs_RK: Tensor
+    top_tokens_RK: Tensor
+    entropy_R: Tensor  # zeros unless asked for
+
+
+def score(hidden_RH: Tensor, weight_VH: Tensor, query: Query, group: Group, matmul: Matmul) -> Scores:
+    """Every rank of `group` passes the same rows and gets the same float32 scores."""
+    return Scores(*_Score.apply(hidden_RH, weight_VH, query, group, matmul))
+
+
+class _Summary(NamedTuple):
+    """Of the logits of a part of the vocabulary."""
+
+    lse_R: Tensor
+    entropy_R: Tensor
+    top_logits_RK: Tensor
+    top_tokens_RK: Tensor
+
+
+def _summarize(logits_RC: Tensor, first_token: int, query: Query) -> _Summary:
+    peak_R1 = logits_RC.amax(1, keepdim=True)
+    shifted_RC = logits_RC - peak_R1
+    exp_RC = shifted_RC.exp() if query.entropy else shifted_RC.exp_()
+    sum_R = exp_RC.sum(1)
+    entropy_R = sum_R.log() - (exp_RC * shifted_RC).sum(1) / sum_R if query.entropy else torch.zeros_like(sum_R)
+    top = logits_RC.topk(min(query.top_k, logits_RC.shape[1]))
+    return _Summary(peak_R1[:, 0] + sum_R.log(), entropy_R, top.values, top.indices + first_token)
+
+
+def _merge(a: _Summary, b: _Summary) -> _Summary:
+    """Keeps as many top logits as `a` has."""
+    lse_R = torch.logaddexp(a.lse_R, b.lse_R)
+    shares = [(part.lse_R - lse_R).exp() for part in (a, b)]
+    entropy_R = shares[0] * a.entropy_R + shares[1] * b.entropy_R + sum(map(torch.special.entr, shares))
+    top = torch.cat([a.top_logits_RK, b.top_logits_RK], 1).topk(a.top_logits_RK.shape[1])
+    return _Summary(
+        lse_R, entropy_R, top.values, torch.cat([a.top_tokens_RK, b.top_tokens_RK], 1).gather(1, top.indices)
+    )
+
+
+def _chunks(hidden_RH: Tensor, weight_VH: Tensor) -> list[slice]:
+    width = max(_CHUNK_LOGITS[hidden_RH.device.type] // max(len(hidden_RH), 1) // 512, 1) * 512
+    return [slice(start, start + width) for start in range(0, len(weight_VH), width)]
+
+
+def _within(tokens_N: Tensor, chunks: list[slice], vocabulary: int) -> Iterator[Tensor]:
+    """For each chunk, the indexes of the tokens that fall into it."""
+    ordered_N, order_N = tokens_N.sort(stable=True)
+    edges = torch.searchsorted(
+        ordered_N, tokens_N.new_tensor([*(chunk.start for chunk in chunks), vocabulary])
+    ).tolist()
+    return (order_N[start:stop] for start, stop in zip(edges, edges[1:], strict=False))
+
+
+class _Score(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden_RH: Tensor, weight_VH: Tensor, query: Query, group: Group, matmul: Matmul
+    ) -> tuple[Tensor, ...]:
+        rows, chunks = len(hidden_RH), _chunks(hidden_RH, weight_VH)
+        keep = any(ctx.needs_input_grad) and rows * len(weight_VH) <= _KEPT_LOGITS
+        tokens_N = query.target_tokens_N - query.first_token
+        picked_N = hidden_RH.new_zeros(len(tokens_N), dtype=torch.float32)
+        nothing_RK = picked_N.new_full((rows, query.top_k), -math.inf)
+        total = _Summary(
+            picked_N.new_full((rows,), -math.inf),
+            picked_N.new_zeros(rows),
+            nothing_RK,
+            torch.zeros_like(nothing_RK, dtype=torch.int64),
+        )
+        ctx.kept = []
+        for chunk, targets in zip(chunks, _within(tokens_N, chunks, len(weight_VH)), strict=True):
+            logits_RC = matmul(hidden_RH, weight_VH[chunk].T).float()
+            picked_N[targets] = logits_RC[query.target_rows_N[targets], tokens_N[targets] - chunk.start]
+            total = _merge(total, _summarize(logits_RC, query.first_token + chunk.start, query))
+            if keep:
+                ctx.kept.append(logits_RC)
+        total = reduce(_merge, map(_Summary, *map(group.stack, total)))
+        entropy_R = total.entropy_R.clone() if query.entropy else torch.zeros_like(total.lse_R)
+        top_tokens_RK = total.top_tokens_RK
+        ctx.save_for_backward(hidden_RH, weight_VH, total.lse_R, entropy_R, top_tokens_RK)
+        ctx.query, ctx.group, ctx.matmul = query, group, matmul
+        ctx.mark_non_differentiable(top_tokens_RK)
+        logprobs_N = group.sum_(picked_N) - total.lse_R[query.target_rows_N]
+        return logprobs_N, total.top_logits_RK - total.lse_R[:, None], top_tokens_RK, entropy_R
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_RH, weight_VH, lse_R, entropy_R, top_tokens_RK = ctx.saved_tensors
+        query, matmul, chunks = ctx.query, ctx.matmul, _chunks(hidden_RH, weight_VH)
+        # A top-k entry is one more target of its row.
+        all_rows_R = torch.arange(len(hidden_RH), device=hidden_RH.device)
+        rows_N = torch.cat([query.target_rows_N, all_rows_R.repeat_interleave(query.top_k)])
+        tokens_N = torch.cat([query.target_tokens_N, top_tokens_RK.flatten()]) - query.first_token
+        summed = ctx.group.sum_(torch.cat([grads[0], grads[1].flatten(), grads[3]]))
+        grad_N, grad_entropy_R = summed.split([len(rows_N), len(hidden_RH)])
+        factor_R1 = -(torch.zeros_like(lse_R).index_add_(0, rows_N, grad_N) + grad_entropy_R * entropy_R)[:, None]
+
+        dhidden_RH = torch.zeros_like(hidden_RH, dtype=torch.float32)
+        dweight_VH = torch.empty_like(weight_VH) if ctx.needs_input_grad[1] else None
+        for chunk, targets in zip(chunks, _within(tokens_N, chunks, len(weight_VH)), strict=True):
+            logits_RC = ctx.kept.pop(0) if ctx.kept else matmul(hidden_RH, weight_VH[chunk].T).float()
+            logp_RC = logits_RC.sub_(lse_R[:, None])
+            factor = (
+                torch.addcmul(factor_R1, logp_RC, grad_entropy_R[:, None], value=-1) if query.entropy else factor_R1
+            )
+            dlogits_RC = logp_RC.exp_().mul_(factor)
+            places = rows_N[targets] * dlogits_RC.shape[1] + tokens_N[targets] - chunk.start
+            dlogits_RC.view(-1).index_add_(0, places, grad_N[targets])
+            dlogits_RC = dlogits_RC.to(weight_VH.dtype)
+            dhidden_RH += matmul(dlogits_RC, weight_VH[chunk])
+            if dweight_VH is not None:
+                dweight_VH[chunk] = matmul(dlogits_RC.T, hidden_RH)
+        return dhidden_RH.to(hidden_RH.dtype), dweight_VH, None, None, None

@@ -1,0 +1,22 @@
+"""The attention block. L: a context rank's rows, T: the forest's rows, H and G: query and key-value heads."""
+
+from torch import Tensor
+
+from rankmesh.trainer_rank.kernels.attention import tree_attention
+from rankmesh.trainer_rank.model.parts import Model
+from rankmesh.trainer_rank.model.rank_batch import RankBatch, Rows, pick
+from rankmesh.trainer_rank.model.rope import rotate
+from rankmesh.trainer_rank.parallel.autograd import gather
+
+
+def attention(model: Model, module: str, x: Tensor, batch: RankBatch, kept: Rows) -> Tensor:
+    """Reads all rows, and returns the `kept` ones."""
+    shape, cp = model.shape, model.grid.cp
+    projected = model.expand(x, batch.all_rows.sizes, module, "q_proj", "k_proj", "v_proj")
+    q_LHD, k_LGD, v_LGD = (part.unflatten(1, (part.shape[1] // shape.head_size, shape.head_size)) for part in projected)
+    if shape.qk_norm:
+        q_LHD, k_LGD = model.norm(q_LHD, f"{module}.q_norm"), model.norm(k_LGD, f"{module}.k_norm")
+    q_LHD, k_LGD = rotate(q_LHD, *batch.rotation), rotate(k_LGD, *batch.rotation)
+    k_TGD, v_TGD = (pick(gather(part, cp, [batch.length] * cp.size), batch.forest_order) for part in (k_LGD, v_LGD))
+    out_LHD = tree_attention(q_LHD, k_TGD, v_TGD, batch.blocks, model.kernels.attention)
+    return model.contract(pick(out_LHD.flatten(1), kept.of_context), kept.sizes, f"{module}.o_proj")

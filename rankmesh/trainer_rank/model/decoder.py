@@ -1,0 +1,53 @@
+"""The decoder, one pipeline stage at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rankmesh.spec.placement import share
+from rankmesh.spec.shape import EMBEDDING
+from rankmesh.trainer_rank.model.attention import attention
+from rankmesh.trainer_rank.model.parts import Model
+from rankmesh.trainer_rank.model.rank_batch import RankBatch, Rows, pick
+from rankmesh.trainer_rank.parallel.autograd import gather, sum_and_scatter
+
+
+def embed(model: Model, batch: RankBatch) -> Tensor:
+    """Each tensor-parallel rank looks up the tokens in its part of the vocabulary. Padding is in nobody's."""
+    tp, pad = model.grid.tp, model.shape.pad_token
+    vocabulary = share(model.shape.vocab, tp.size, tp.index)
+    tokens_L = batch.tokens - vocabulary.start
+    elsewhere_L = (tokens_L < 0) | (tokens_L >= len(vocabulary))
+    padding_idx = pad - vocabulary.start if pad is not None and pad in vocabulary else None
+    x = F.embedding(tokens_L.masked_fill(elsewhere_L, 0), model.weights[EMBEDDING], padding_idx)
+    return sum_and_scatter(x.masked_fill(elsewhere_L[:, None], 0), tp, batch.all_rows.sizes)
+
+
+def run_layers(model: Model, layers: range, x: Tensor, batch: RankBatch, wanted: Rows, recompute: bool) -> Tensor:
+    """After the model's last attention no row depends on another, so only the `wanted` ones go on from there."""
+    for layer in layers:
+        kept = wanted if layer == model.shape.layers - 1 else batch.all_rows
+        arguments = model, f"model.layers.{layer}", x, batch, kept
+        if recompute and torch.is_grad_enabled():
+            # Stopping early would skip collectives on some ranks and not on others.
+            x = checkpoint(_layer, *arguments, use_reentrant=False, early_stop=False, preserve_rng_state=False)
+        else:
+            x = _layer(*arguments)
+    return x
+
+
+def final_hidden(model: Model, x: Tensor, wanted: Rows) -> Tensor:
+    """The wanted rows of this context rank after the final norm, on each of its tensor-parallel ranks."""
+    return gather(model.norm(x, "model.norm"), model.grid.tp, wanted.sizes)
+
+
+def _layer(model: Model, layer: str, x: Tensor, batch: RankBatch, kept: Rows) -> Tensor:
+    mixed = attention(model, f"{layer}.self_attn", model.norm(x, f"{layer}.input_layernorm"), batch, kept)
+    x = pick(x, kept.of_shard) + mixed
+    return x + _mlp(model, f"{layer}.mlp", model.norm(x, f"{layer}.post_attention_layernorm"), kept)
+
+
+def _mlp(model: Model, module: str, x: Tensor, rows: Rows) -> Tensor:
+    gate, up = model.expand(x, rows.sizes, module, "gate_proj", "up_proj")
+    return model.contract(F.silu(gate) * up, rows.sizes, f"{module}.down_proj")

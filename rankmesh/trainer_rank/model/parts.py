@@ -1,0 +1,51 @@
+"""The pieces that layers are made of: a slot's weights on this rank, norms, and tensor-parallel projections.
+
+Between blocks, the tensor-parallel ranks each hold a part of the tokens. Inside a block they hold all the tokens and a
+part of the features.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rankmesh.spec.lora import factor_names
+from rankmesh.spec.shape import ModelShape
+from rankmesh.trainer_rank.kernels.linear import Linear, linears
+from rankmesh.trainer_rank.kernels.selection import Kernels
+from rankmesh.trainer_rank.parallel.autograd import gather, sum_and_scatter
+from rankmesh.trainer_rank.parallel.grid import Grid
+
+
+class Model(msgspec.Struct, frozen=True):
+    shape: ModelShape
+    grid: Grid
+    kernels: Kernels
+    device: torch.device
+    dtype: torch.dtype
+    weights: Mapping[str, Tensor]  # this rank's parameters by name, an adapter's among them
+    lora_scale: float = 0.0
+
+    def norm(self, x: Tensor, module: str) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], self.weights[f"{module}.weight"], self.shape.norm_eps)
+
+    def expand(self, x: Tensor, sizes: Sequence[int], parent: str, *names: str) -> list[Tensor]:
+        """Enter a block: from this rank's tokens to its features of each projection, for all `sum(sizes)` tokens."""
+        modules = [f"{parent}.{name}" for name in names]
+        outputs = self._linears(gather(x, self.grid.tp, sizes), modules)
+        return [self._biased(output, module) for output, module in zip(outputs, modules, strict=True)]
+
+    def contract(self, x: Tensor, sizes: Sequence[int], module: str) -> Tensor:
+        """Leave a block: from this rank's features of all tokens to all features of its own tokens."""
+        (partial,) = self._linears(x, [module])
+        return self._biased(sum_and_scatter(partial, self.grid.tp, sizes), module)
+
+    def _linears(self, x: Tensor, modules: Sequence[str]) -> tuple[Tensor, ...]:
+        maps = [Linear(self.weights[f"{name}.weight"], *map(self.weights.get, factor_names(name))) for name in modules]
+        return linears(x, maps, self.lora_scale, self.kernels.matmul)
+
+    def _biased(self, x: Tensor, module: str) -> Tensor:
+        bias = self.weights.get(f"{module}.bias")
+        return x if bias is None else x + bias

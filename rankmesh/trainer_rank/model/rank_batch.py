@@ -1,0 +1,72 @@
+"""One micro-batch on one rank's device. Fields are built on first use, so a stage holds only those that it reads."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rankmesh.packing.forest import Forest
+from rankmesh.packing.thd import PADDING, Block, attention_blocks, lay_out
+from rankmesh.trainer_rank.model.parts import Model
+from rankmesh.trainer_rank.model.rope import rotation
+
+
+class Rows(NamedTuple):
+    """Some of a context rank's L rows, spread over its tensor-parallel ranks."""
+
+    sizes: list[int]  # how many each tensor-parallel rank holds
+    of_context: Tensor | None = None  # their indexes among the L; None for all
+    of_shard: Tensor | None = None  # this rank's indexes among its L / tp; None for all
+
+
+class RankBatch:
+    def __init__(self, model: Model, forest: Forest) -> None:
+        self.forest, self._model = forest, model
+        self.thd = lay_out(forest, model.grid.topology)
+        self.forest_rows = self.thd.partition[model.grid.cp.index]  # [L]
+        self.length = len(self.forest_rows)
+        self.shard_length = self.length // model.grid.tp.size
+        self.all_rows = Rows([self.shard_length] * model.grid.tp.size)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device=self._model.device)
+
+    def only(self, places: np.ndarray) -> Rows:
+        """The rows at these ascending places among the L."""
+        if len(places) == self.length:
+            return self.all_rows
+        tp = self._model.grid.tp
+        owners, offsets = np.divmod(places, self.shard_length)
+        sizes = np.bincount(owners, minlength=tp.size).tolist()
+        return Rows(sizes, self.tensor(places), self.tensor(offsets[owners == tp.index]))
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        """[L]; PADDING on padding."""
+        return self.tensor(np.where(self.forest_rows == PADDING, PADDING, self.forest.tokens[self.forest_rows]))
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """[L]; 0 on padding."""
+        return self.tensor(np.where(self.forest_rows == PADDING, 0, self.forest.positions[self.forest_rows]))
+
+    @cached_property
+    def rotation(self) -> tuple[Tensor, Tensor]:
+        return rotation(self._model.shape, self.positions, self._model.dtype)
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return attention_blocks(self.forest, self.forest_rows)
+
+    @cached_property
+    def forest_order(self) -> Tensor | None:
+        """[T]: picks the forest's rows, in order, from those of all context ranks joined. None with nothing to undo."""
+        topology = self._model.grid.topology
+        return None if topology.cp == topology.tp == 1 else self.tensor(self.thd.slots())
+
+
+def pick(x: Tensor, index: Tensor | None) -> Tensor:
+    # Not x[index], whose backward adds in an order that varies between runs.
+    return x if index is None else x.index_select(0, index)

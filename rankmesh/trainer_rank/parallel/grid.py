@@ -1,0 +1,69 @@
+"""The process groups of one topology."""
+
+import warnings
+from typing import Any
+
+import torch.distributed as dist
+
+from rankmesh.spec.placement import Coordinates, Holders, kv_copies
+from rankmesh.spec.shape import ModelShape
+from rankmesh.spec.topology import Topology
+from rankmesh.trainer_rank.parallel.group import Group
+
+Members = list[list[int]]  # disjoint groups of ranks
+
+
+class Grid:
+    """Every rank must construct it at the same time. With more than one, `torch.distributed` must be initialized."""
+
+    def __init__(self, topology: Topology, shape: ModelShape, rank: int) -> None:
+        self.topology, self.rank = topology, rank
+        self.at = Coordinates.of(topology, rank)
+        self._made: dict[str, Group] = {}
+        copies = kv_copies(shape, topology)
+        sizes = {"kv": copies, "tp": topology.tp // copies, "cp": topology.cp, "dp": topology.dp, "pp": topology.pp}
+
+        self.world = self._group(_along(sizes, *sizes))
+        self.tp = self._group(_along(sizes, "kv", "tp"))
+        self.cp = self._group(_along(sizes, "cp"))
+        self.pp = self._group(_along(sizes, "pp"))
+        self.holders = {
+            Holders.SHARD: self._group(_along(sizes, "cp", "dp")),
+            Holders.KV_HEAD: self._group(_along(sizes, "kv", "cp", "dp")),
+            Holders.STAGE: self._group(_along(sizes, "kv", "tp", "cp", "dp")),
+        }
+        if shape.tied_head and topology.pp > 1:
+            shard = topology.cp * topology.dp
+            ends = [ranks[:shard] + ranks[-shard:] for ranks in _along(sizes, "cp", "dp", "pp")]
+            self.holders[Holders.BOTH_ENDS] = self._group(ends)
+
+    def close(self) -> None:
+        for group in self._made.values():
+            if group.handle is not None and dist.is_initialized():
+                dist.destroy_process_group(group.handle)
+        self._made.clear()
+
+    def _group(self, members: Members) -> Group:
+        alone = Group((self.rank,))
+        if len(members[0]) == 1:
+            return alone
+        if (key := str(members)) not in self._made:
+            handle, _ = dist.new_subgroups_by_enumeration(members)
+            mine = [Group(tuple(ranks), ranks.index(self.rank), handle) for ranks in members if self.rank in ranks]
+            self._made[key] = mine[0] if mine else alone
+        return self._made[key]
+
+
+def _along(sizes: dict[str, int], *axes: str) -> Members:
+    """The groups of ranks that differ only on `axes`. The first of `sizes` varies fastest."""
+    if all(size == 1 for size in sizes.values()):
+        return [[0]]
+    grid = _hyper_comm_grid()(list(sizes.values()), list(sizes))
+    return sorted(sorted(ranks) for ranks in grid.get_rank_enum(list(axes)))
+
+
+def _hyper_comm_grid() -> Any:
+    # Imported late: it takes seconds, which one rank need not pay. Its warnings are about parts that we do not use.
+    with warnings.catch_warnings(action="ignore"):
+        from megatron.core.hyper_comm_grid import HyperCommGrid
+    return HyperCommGrid

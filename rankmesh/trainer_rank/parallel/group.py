@@ -1,0 +1,66 @@
+"""A set of ranks and its collectives. Every member must make each call, with empty tensors if it has no work."""
+
+from collections.abc import Sequence
+
+import msgspec
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Group(msgspec.Struct, frozen=True):
+    """The default is a rank on its own, whose collectives return their input. All of them work on dimension 0."""
+
+    ranks: tuple[int, ...] = (0,)
+    index: int = 0
+    handle: dist.ProcessGroup | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1 and tensor.numel():
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """[size, ...]: every member's tensor, all of one shape."""
+        return self.gather(tensor[None], [1] * self.size)
+
+    def gather(self, rows: Tensor, sizes: Sequence[int]) -> Tensor:
+        """Every member's rows, `sizes[i]` from member `i`, joined."""
+        if self.size == 1:
+            return rows
+        if len(set(sizes)) > 1:
+            return self.exchange(torch.cat([rows] * self.size), [len(rows)] * self.size, sizes)
+        whole = rows.new_empty(sum(sizes), *rows.shape[1:])
+        self.gather_into(whole, rows.contiguous())
+        return whole
+
+    def gather_into(self, whole: Tensor, rows: Tensor) -> None:
+        """`rows` may be this member's own part of `whole`."""
+        if self.size == 1:
+            whole.copy_(rows)
+        elif whole.numel():
+            dist.all_gather_into_tensor(whole, rows, group=self.handle)
+
+    def sum_and_scatter(self, whole: Tensor, sizes: Sequence[int]) -> Tensor:
+        """This member's `sizes[index]` rows of the sum over members."""
+        if self.size == 1:
+            return whole
+        own = sizes[self.index]
+        if len(set(sizes)) > 1:
+            return self.exchange(whole, sizes, [own] * self.size).view(self.size, own, *whole.shape[1:]).sum(0)
+        rows = whole.new_empty(own, *whole.shape[1:])
+        if whole.numel():
+            dist.reduce_scatter_tensor(rows, whole.contiguous(), group=self.handle)
+        return rows
+
+    def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send the next `sent[i]` rows to member `i`, and join the `received[i]` rows from each."""
+        if self.size == 1:
+            return rows
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(result, rows.contiguous(), list(received), list(sent), group=self.handle)
+        return result

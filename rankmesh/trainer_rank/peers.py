@@ -1,0 +1,63 @@
+"""The ranks as seen from one of them, when each runs the same program."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from rankmesh.spec.errors import DataError, Error, MeshError
+from rankmesh.trainer_rank.engine import Engine
+from rankmesh.trainer_rank.ranks import Job, results
+
+T = TypeVar("T")
+
+
+class Peers:
+    """Implements `Ranks`. Exchanging the outcomes after each command is also the vote on whether it failed."""
+
+    def __init__(self, engine: Engine, rank: int, size: int, local_ranks: int) -> None:
+        self._engine, self._rank, self._size, self.local_ranks = engine, rank, size, local_ranks
+        # Outcomes are in host memory, so they travel on gloo whatever the engine uses.
+        self._group = dist.new_group(backend="gloo") if size > 1 else None
+
+    def close(self) -> None:
+        self._engine.close()
+        if self._group is not None and dist.is_initialized():
+            dist.destroy_process_group(self._group)
+
+    def call(self, command: Callable[..., T], *arguments: Any, each: Sequence[Any] | None = None) -> list[T]:
+        own = () if each is None else (each[self._rank],)
+        return results(self._exchange(self._outcome(lambda: command(self._engine, *arguments, *own))))
+
+    def call_beside(self, command: Callable[..., T], *arguments: Any) -> list[T]:
+        return self.call(command, *arguments)
+
+    def lead(self, work: Job[T]) -> T:
+        outcomes: list[Any] = self._exchange(self._outcome(work) if self._rank == 0 else None)
+        return results(outcomes)[0]
+
+    def portable(self, what: str, value: Any) -> Any:
+        return value
+
+    def require_same(self, what: str, describe: Job[Any]) -> None:
+        descriptions = self._exchange(describe()) if self._size > 1 else []
+        for rank, description in enumerate(descriptions):
+            if description != descriptions[0]:
+                raise DataError(f"Ranks 0 and {rank} differ in their {what}. Every rank must pass the same, whole.")
+
+    def _outcome(self, work: Job[T]) -> T | Error:
+        try:
+            return work()
+        except Error as error:
+            return error
+        except Exception as error:
+            raise MeshError(f"Rank {self._rank} failed where the other ranks cannot follow: {error!r}") from error
+
+    def _exchange(self, value: T) -> list[T]:
+        values = [value] * self._size
+        if self._size > 1:
+            try:
+                dist.all_gather_object(values, value, group=self._group)
+            except RuntimeError as error:
+                raise MeshError(f"Rank {self._rank} lost contact with another rank: {error}") from error
+        return values

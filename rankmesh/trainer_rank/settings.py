@@ -1,0 +1,87 @@
+"""A trainer's arguments, checked and resolved before any rank starts."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+import torch
+
+from rankmesh.checkpoint.model_folder import ModelFolder, open_model
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.fit import check_fit
+from rankmesh.spec.options import whole_number
+from rankmesh.spec.topology import Topology
+
+Devices = str | Sequence[int] | None
+
+
+class Settings(msgspec.Struct, frozen=True):
+    folder: ModelFolder
+    topology: Topology
+    gpus: tuple[int, ...]  # one for each rank of a host; empty on CPUs
+    dtype: Literal["float32", "bfloat16"]
+    max_tokens: int | None
+    recompute: bool | None  # None: only where a micro-batch needs it
+    chat_template: str | None  # only if the user gave one
+
+
+def resolve_settings(
+    model: str | os.PathLike[str],
+    *,
+    topology: Topology | None = None,
+    devices: Devices = None,
+    dtype: str = "auto",
+    max_tokens: int | None = None,
+    recompute: str | bool = "auto",
+    revision: str | None = None,
+    chat_template: str | None = None,
+    local_ranks: int | None = None,
+) -> Settings:
+    """`local_ranks` is how many ranks run on this host, if not all do."""
+    gpus = _gpus(devices)
+    if topology is None:
+        topology = Topology(dp=max(len(gpus), 1))
+    if not isinstance(topology, Topology):
+        raise ConfigError(f"topology must be an rm.Topology, such as rm.Topology(dp=2), not {topology!r}.")
+    needed = local_ranks or topology.ranks
+    if gpus and len(gpus) < needed:
+        raise ConfigError(f"{topology} needs {needed} GPUs on this host, but only {list(gpus)} can be used.")
+    if dtype == "fp8":
+        raise ConfigError("dtype='fp8' is not implemented. Use 'bfloat16'.")
+    if dtype not in ("auto", "float32", "bfloat16"):
+        raise ConfigError(f"dtype must be the string 'auto', 'float32' or 'bfloat16', not {dtype!r}.")
+    if chat_template is not None and not (isinstance(chat_template, str) and "{" in chat_template):
+        raise ConfigError(f"chat_template must be the text of a Jinja template, not {chat_template!r:.80}.")
+    max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
+    recomputes = _recompute(recompute)
+    folder = open_model(model, revision)
+    check_fit(folder.shape, topology)
+    half = dtype == "bfloat16" or (dtype == "auto" and bool(gpus))
+    return Settings(
+        folder, topology, gpus[:needed], "bfloat16" if half else "float32", max_tokens, recomputes, chat_template
+    )
+
+
+def _recompute(recompute: Any) -> bool | None:
+    if isinstance(recompute, bool):
+        return recompute
+    if recompute not in ("auto", "always", "never"):
+        raise ConfigError(f"recompute must be 'auto', 'always' or 'never', not {recompute!r}.")
+    return None if recompute == "auto" else recompute == "always"
+
+
+def _gpus(devices: Devices) -> tuple[int, ...]:
+    if isinstance(devices, str) and devices == "cpu":
+        return ()
+    present = torch.cuda.device_count()
+    if devices is None:
+        return tuple(range(present))
+    if isinstance(devices, str) or not isinstance(devices, Sequence) or not devices:
+        raise ConfigError(f"devices must be 'cpu' or a list of GPU numbers, not {devices!r}.")
+    gpus = tuple(whole_number("a GPU number", device, 0) for device in devices)
+    if len(set(gpus)) < len(gpus):
+        raise ConfigError(f"devices={list(gpus)} names a GPU twice, but each rank needs its own.")
+    if max(gpus) >= present:
+        raise ConfigError(f"devices names GPU {max(gpus)}, but torch sees {present} GPUs here. Use devices='cpu'.")
+    return gpus

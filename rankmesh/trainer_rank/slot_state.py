@@ -1,0 +1,93 @@
+"""One slot on one rank: its weights, its gradients and its share of the optimizer."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import torch
+
+from rankmesh.checkpoint.manifest import GROUPS
+from rankmesh.spec.adam import Adam
+from rankmesh.spec.boxes import Part
+from rankmesh.spec.lora import Lora
+from rankmesh.spec.placement import Placement
+from rankmesh.spec.results import OptimResult
+from rankmesh.trainer_rank.bucket import Bucket
+from rankmesh.trainer_rank.model.parts import Model
+from rankmesh.trainer_rank.sources import Source
+
+_CHUNK = 1 << 22  # elements updated at once, which bounds the temporaries
+WEIGHTS, *MOMENTS = GROUPS
+
+
+class SlotState:
+    def __init__(self, model: Model, lora: Lora | None, table: Sequence[Placement], trainable: bool) -> None:
+        self.lora, self.table, self._model = lora, table, model
+        self.buckets = [
+            Bucket(members, group, model.device, model.dtype, trainable)
+            for holders, group in model.grid.holders.items()
+            if (members := [placement for placement in table if placement.holders is holders])
+        ]
+        self.parameters = {name: tensor for bucket in self.buckets for name, tensor in bucket.parameters.items()}
+
+    def load(self, source: Source, with_moments: bool) -> None:
+        """Reads this rank's own boxes. The slot is usable once every bucket has been published."""
+        for bucket in self.buckets:
+            bucket.fill(bucket.master, source, WEIGHTS)
+            if with_moments:
+                for group_name, moment in zip(MOMENTS, _moments(bucket), strict=True):
+                    bucket.fill(moment, source, group_name)
+
+    def frozen_copy(self) -> "SlotState":
+        copy = SlotState(self._model, self.lora, self.table, trainable=False)
+        for new, old in zip(copy.buckets, self.buckets, strict=True):
+            new.values.copy_(old.values)
+            new.master.copy_(old.master)
+        return copy
+
+    def weights(self, names: Collection[str]) -> list[Part]:
+        return [part for bucket in self.buckets for part in bucket.parts(bucket.master, names=names)]
+
+    def gradients(self, names: Collection[str]) -> list[Part]:
+        """Collective."""
+        return [part for bucket in self.buckets for part in bucket.parts(bucket.summed_gradient(), names=names)]
+
+    def capture(self) -> list[Part]:
+        """A copy of all that this rank contributes to a checkpoint."""
+        return [
+            part
+            for bucket in self.buckets
+            for group_name, span in zip(GROUPS, (bucket.master, *(bucket.moments or ())), strict=False)
+            for part in bucket.parts(span, f"{group_name}/")
+        ]
+
+    def optim_step(self, adam: Adam, grad_scale: float, update: int) -> OptimResult:
+        """`update` counts this one among those not skipped. Every element has one owner, so it counts once. Collective."""
+        squares = torch.zeros(1, dtype=torch.float64, device=self._model.device)
+        for bucket in self.buckets:
+            for chunk in bucket.summed_gradient().mul_(grad_scale).split(_CHUNK):
+                squares += torch.linalg.vector_norm(chunk, dtype=torch.float64).square()
+        norm = math.sqrt(self._model.grid.world.sum_(squares).item())
+        skipped = not math.isfinite(norm)
+        for bucket in self.buckets:
+            if not skipped:
+                _adamw(bucket, adam, update, 1.0 if adam.clip is None else min(adam.clip / (norm + 1e-6), 1.0))
+                bucket.publish()
+            bucket.zero_gradient()
+        return OptimResult(norm, skipped)
+
+
+def _moments(bucket: Bucket) -> tuple[torch.Tensor, torch.Tensor]:
+    if bucket.moments is None:
+        bucket.moments = torch.zeros_like(bucket.master), torch.zeros_like(bucket.master)
+    return bucket.moments
+
+
+def _adamw(bucket: Bucket, adam: Adam, update: int, clip_factor: float) -> None:
+    beta1, beta2 = adam.betas
+    spans = bucket.master, bucket.summed_gradient(), *_moments(bucket)
+    for weight, gradient, mean, square in zip(*(span.split(_CHUNK) for span in spans), strict=True):
+        gradient.mul_(clip_factor)
+        mean.lerp_(gradient, 1 - beta1)
+        square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        spread = square.sqrt().div_(math.sqrt(1 - beta2**update)).add_(adam.eps)
+        weight.mul_(1 - adam.lr * adam.weight_decay).addcdiv_(mean, spread, value=-adam.lr / (1 - beta1**update))

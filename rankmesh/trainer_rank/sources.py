@@ -1,0 +1,61 @@
+"""Where a slot's first values come from. A checkpoint and a PEFT adapter are sources too."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import msgspec
+import numpy as np
+import torch
+
+from rankmesh.checkpoint.model_folder import ModelFolder
+from rankmesh.spec.boxes import Box, Shape
+from rankmesh.spec.errors import ConfigError
+
+
+class Source(Protocol):
+    def read(self, requests: Sequence[tuple[str, Box]]) -> Iterator[np.ndarray]:
+        """The values of each box, in order. Names are those in a checkpoint, such as `weights/model.norm.weight`."""
+
+
+class BaseWeights(msgspec.Struct, frozen=True):
+    folder: ModelFolder
+
+    def read(self, requests: Sequence[tuple[str, Box]]) -> Iterator[np.ndarray]:
+        check_unchanged(self.folder)
+        return (self.folder.read(name.removeprefix("weights/"), box) for name, box in requests)
+
+
+class SeededAdapter(msgspec.Struct, frozen=True):
+    """B is zero and A is uniform within 1 / sqrt(inputs), as in PEFT.
+
+    Each tensor is drawn whole from the seed and its name, so neither the topology nor the other targets affect it.
+    """
+
+    seed: int
+    tensors: dict[str, Shape]
+
+    def read(self, requests: Sequence[tuple[str, Box]]) -> Iterator[np.ndarray]:
+        for stored_name, box in requests:
+            name = stored_name.removeprefix("weights/")
+            if ".lora_B." in name:
+                yield np.zeros(box.shape, np.float32)
+            else:
+                shape = self.tensors[name]
+                uniform = np.random.default_rng([self.seed, *name.encode()]).random(shape, np.float32)
+                yield (2 * uniform[box.slices] - 1) * np.float32(shape[-1] ** -0.5)
+
+
+def check_unchanged(folder: ModelFolder) -> None:
+    """Before reading the base model again: other weights would be trained under the identity of the first ones."""
+    for stamp in folder.stamps:
+        now = os.stat(stamp.path) if os.path.exists(stamp.path) else None
+        if now is None or (now.st_size, now.st_mtime_ns) != (stamp.size, stamp.modified_ns):
+            raise ConfigError(f"{stamp.path} has changed since the trainer started. Start a new trainer.")
+
+
+def as_tensor(values: np.ndarray) -> torch.Tensor:
+    values = np.require(values, requirements=["C", "W"])
+    if values.dtype.name == "bfloat16":  # torch cannot take this numpy type
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)

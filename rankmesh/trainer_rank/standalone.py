@@ -1,0 +1,153 @@
+"""The engine without a controller: in one process, or in each process of a `torchrun` job."""
+
+import atexit
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import torch.distributed as dist
+from torch import Tensor
+
+from rankmesh.spec.adam import Adam
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.losses import CustomLoss
+from rankmesh.spec.results import CheckpointInfo, OptimResult, RankInfo, StepResult
+from rankmesh.spec.topology import Topology
+from rankmesh.trainer_rank.driver import Driver, SlotRecord
+from rankmesh.trainer_rank.engine import Engine, rank_device
+from rankmesh.trainer_rank.peers import Peers
+from rankmesh.trainer_rank.ranks import Job
+from rankmesh.trainer_rank.settings import Devices, resolve_settings
+from rankmesh.trainer_rank.slot_driver import LossOptions, SlotAttributes, SlotDriver, Url
+from rankmesh.trainer_rank.tokenizer import load_tokenizer
+
+
+class RankSlot(SlotAttributes):
+    """The methods of `rm.Slot`, returning values instead of futures. Every rank must make the same calls."""
+
+    def forward(self, samples: Iterable[Any]) -> list[Any]:
+        return self._driver.forward(samples)()
+
+    def forward_backward(
+        self, samples: Iterable[Any], loss: str | CustomLoss = "cross_entropy", *, loss_options: LossOptions = None
+    ) -> StepResult:
+        return self._driver.forward_backward(samples, loss, loss_options)()
+
+    def evaluate(
+        self, samples: Iterable[Any], loss: str | CustomLoss = "cross_entropy", *, loss_options: LossOptions = None
+    ) -> StepResult:
+        return self._driver.evaluate(samples, loss, loss_options)()
+
+    def optim_step(self, adam: Adam, *, grad_scale: float = 1.0) -> OptimResult:
+        return self._driver.optim_step(adam, grad_scale)()
+
+    def zero_grad(self) -> None:
+        self._driver.zero_grad()()
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._driver.weights()()
+
+    def gradients(self) -> dict[str, Tensor]:
+        return self._driver.gradients()()
+
+    def save(self, url: Url, extra: Mapping[str, Any] | None = None) -> CheckpointInfo:
+        commit = self._driver.save(url, extra)()
+        return commit()
+
+    def export(self, url: Url, merge: bool = False) -> str:
+        return self._driver.export(url, merge)()
+
+    def snapshot(self, name: str) -> "RankSlot":
+        return RankSlot(self._driver.snapshot(name)())
+
+    def close(self) -> None:
+        if job := self._driver.close():
+            job()
+
+
+class TrainerRank:
+    """Takes the arguments of `rm.Trainer`, less `hosts`. Without a topology, every process is a data-parallel rank.
+
+    It uses the default process group, and starts one from `torchrun`'s environment if there is none.
+    """
+
+    def __init__(
+        self,
+        model: Url,
+        topology: Topology | None = None,
+        *,
+        devices: Devices = None,
+        dtype: str = "auto",
+        max_tokens: int | None = None,
+        recompute: str | bool = "auto",
+        revision: str | None = None,
+        chat_template: str | None = None,
+    ) -> None:
+        size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+        self.rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+        settings = resolve_settings(
+            model,
+            topology=Topology(dp=size) if topology is None else topology,
+            devices=devices,
+            dtype=dtype,
+            max_tokens=max_tokens,
+            recompute=recompute,
+            revision=revision,
+            chat_template=chat_template,
+            local_ranks=local_ranks,
+        )
+        if (needed := settings.topology.ranks) != size:
+            raise ConfigError(
+                f"{settings.topology} needs {needed} ranks, but this job has {size}. "
+                f"Start it with torchrun --nproc-per-node {needed}, or use rm.Trainer."
+            )
+        self.topology = settings.topology
+        device = rank_device(settings, int(os.environ.get("LOCAL_RANK", self.rank % local_ranks)))
+        if size > 1 and not dist.is_initialized():
+            # It stays until the process ends, since torchrun's store cannot serve a second one.
+            dist.init_process_group("nccl" if settings.gpus else "gloo")
+            atexit.register(_leave_process_group)
+        self._peers = Peers(Engine(settings, self.rank, device), self.rank, size, local_ranks)
+        self._driver = Driver(settings, self._peers)
+        self.base = RankSlot(SlotDriver(self._driver, self._driver.base))
+
+    def lora(
+        self, name: str, rank: int = 16, alpha: float = 32, targets: Iterable[str] | None = None, seed: int = 0
+    ) -> RankSlot:
+        return self._slot(self._driver.lora(name, rank, alpha, targets, seed))
+
+    def full(self, name: str = "model") -> RankSlot:
+        return self._slot(self._driver.full(name))
+
+    def load(self, url: Url, name: str | None = None, optimizer: bool = True, trainable: bool = True) -> RankSlot:
+        return self._slot(self._driver.load(url, name, optimizer, trainable))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self._driver.settings.folder.path, self._driver.settings.chat_template)
+
+    def ranks(self) -> list[RankInfo]:
+        self._driver.check_open()
+        return self._peers.call(Engine.info)
+
+    def close(self) -> None:
+        if not self._driver.ended:
+            self._driver.ended = "This TrainerRank is closed."
+            self._peers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _slot(self, job: Job[SlotRecord]) -> RankSlot:
+        self._driver.check_open()
+        return RankSlot(SlotDriver(self._driver, job()))
+
+
+def _leave_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
