@@ -1,0 +1,61 @@
+"""`--config FILE.toml`: flags in a file. Those on the command line win."""
+
+import difflib
+import json
+import sys
+import tomllib
+from typing import Any
+
+from cyclopts import App, ArgumentCollection
+from cyclopts.config import Dict
+
+from rankmesh.pipeline.files import decode_text, read_bytes
+from rankmesh.spec.errors import ConfigError
+
+_LORA = ("lora-rank", "lora-alpha", "lora-targets")
+# A flag also wins over the keys that answer the same question in another way.
+_OVERRULES = {"steps": ("epochs",), "epochs": ("steps",), "full": _LORA} | dict.fromkeys(_LORA, ("full",))
+
+
+def apply_config_file(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+    """A cyclopts configuration source."""
+    flags = {argument.name.removeprefix("--"): argument for argument in arguments if not argument.children}
+    if not flags["config"].tokens:
+        return
+    url = flags.pop("config").tokens[0].value
+    settings: dict[str, Any] = {}
+    for key, value in _read(url).items():
+        name = key.strip().lower().replace("_", "-")
+        if name not in flags:
+            close = difflib.get_close_matches(name, flags, n=1)
+            advice = f"Did you mean {close[0]}?" if close else "The keys are those of `rankmesh train --help`."
+            section = " Write all keys at the top, without [sections]." if isinstance(value, dict) else ""
+            raise ConfigError(f"{url}: {key!r} is not a setting. {advice}{section}")
+        if name in settings:
+            raise ConfigError(f"{url}: {name} is set twice.")
+        settings[name] = _as_flag_value(url, name, value, flags[name].hint)
+    for name, rivals in _OVERRULES.items():
+        for rival in rivals:
+            if any(token.implicit_value is not False for token in flags[name].tokens) and settings.pop(rival, None):
+                print(f"--{name} overrules {rival} in {url}.", file=sys.stderr)
+    # Under the command's name: at the top, cyclopts would take the key `data` for the command of that name.
+    Dict({commands[-1]: settings}, source=url)(app, commands[-1:], arguments)
+
+
+def _read(url: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(decode_text(url, read_bytes(url)))
+    except OSError as error:
+        raise ConfigError(f"--config {url} cannot be read: {error.strerror or error}.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{url} is not valid TOML: {error}.") from None
+
+
+def _as_flag_value(url: str, name: str, value: Any, hint: Any) -> Any:
+    if name == "template-kwargs" and isinstance(value, dict):
+        return json.dumps(value, default=str)
+    if name in ("lora-targets", "devices") and isinstance(value, list):
+        return ",".join(map(str, value))
+    if isinstance(value, dict) or (isinstance(value, bool) and hint is not bool):
+        raise ConfigError(f"{url}: {name} cannot be {json.dumps(value, default=str)}.")
+    return value

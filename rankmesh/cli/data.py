@@ -1,0 +1,132 @@
+"""`rankmesh data`: what `rankmesh train` would train on."""
+
+import sys
+from collections.abc import Callable
+from datetime import datetime
+from itertools import groupby
+from typing import Annotated, Any
+
+import numpy as np
+from cyclopts import Parameter
+from rich.console import Console
+from rich.text import Text
+
+from rankmesh.cli.console import plain_console, print_json
+from rankmesh.cli.flags import DataFlags, Json, Model, Revision
+from rankmesh.packing.forest import shared_tokens
+from rankmesh.pipeline.data_options import DataOptions
+from rankmesh.pipeline.dataset import DataLoader, Dataset, count
+from rankmesh.pipeline.model_text import open_model_text
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.options import whole_number
+from rankmesh.spec.sample import IGNORE, Sample, scored_count
+
+_CONTEXT_SHOWN = 400  # characters of one stretch that is not scored
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
+
+
+def data(
+    file: str,
+    *,
+    model: Model,
+    revision: Revision = None,
+    show: int = 2,
+    whole: Annotated[bool, Parameter(negative="")] = False,
+    json: Json = False,
+    options: DataFlags = DataOptions(),  # noqa: B008 (frozen)
+) -> None:
+    """Check a data file and show what would be trained.
+
+    Args:
+        file: JSON Lines, a JSON array, CSV or Parquet; a path or an fsspec URL.
+        show: How many rows to show, from the first.
+        whole: Do not shorten the text that is not scored.
+    """
+    whole_number("--show", show, 0)
+    loader = DataLoader(*open_model_text(model, revision), options, datetime.now())
+    dataset = loader.load(file)
+    decode = _decoder(loader)
+    shown = [
+        {"where": row.where, "samples": [_stretches(sample, decode) for sample in row.samples]}
+        for row in dataset.rows[:show]
+    ]
+    figures = _figures(dataset)
+    if json:
+        details = {"skipped": dataset.skipped, "columns": dataset.readings, "unused_columns": dataset.unused_columns}
+        print_json(figures | details | {"shown": shown})
+        return
+    console = plain_console(sys.stdout)
+    for row in shown:
+        _print_row(console, row, whole)
+    if shown:
+        console.print("Scored text is between [[ and ]].\n", style="dim")
+    _print_summary(console, dataset, figures)
+
+
+def _figures(dataset: Dataset) -> dict[str, int]:
+    samples = dataset.samples
+    return {
+        "rows": len(dataset.rows),
+        "samples": len(samples),
+        "tokens": sum(len(sample.tokens) for sample in samples),
+        "scored_tokens": sum(map(scored_count, samples)),
+        "packed_tokens": shared_tokens([sample.tokens for sample in samples]),
+        "longest": max(len(sample.tokens) for sample in samples),
+        "skipped_rows": len(dataset.skipped),
+        "truncated_rows": sum(row.truncated for row in dataset.rows),
+    }
+
+
+def _decoder(loader: DataLoader) -> Callable[[list[int]], str]:
+    try:
+        tokenizer = loader.tokenizer()
+    except ConfigError:  # rows of tokens need no tokenizer
+        return lambda tokens: "".join(f" {token}" for token in tokens)
+    return lambda tokens: tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+def _stretches(sample: Sample, decode: Callable[[list[int]], str]) -> list[dict[str, Any]]:
+    """The sample's text, cut where scoring begins and ends. A target scores the token after its position."""
+    has_target = (sample.targets != IGNORE).reshape(len(sample.tokens), -1).any(axis=1)
+    tokens, stretches, start = sample.tokens.tolist(), [], 0
+    for scored, run in groupby(np.append(False, has_target[:-1]).tolist()):
+        stop = start + len(list(run))
+        # After the token before it, or SentencePiece would drop a leading space.
+        before = max(0, start - 1)
+        text = decode(tokens[before:stop]).removeprefix(decode(tokens[before:start]))
+        stretches.append({"text": text, "scored": scored})
+        start = stop
+    return stretches
+
+
+def _print_row(console: Console, row: dict[str, Any], whole: bool) -> None:
+    for number, stretches in enumerate(row["samples"], 1):
+        which = f", sample {number} of {len(row['samples'])}" if len(row["samples"]) > 1 else ""
+        console.print(f"--- {row['where']}{which}", style="bold")
+        line = Text()
+        for stretch in stretches:
+            text = stretch["text"].translate(_CONTROLS)  # data must not drive the terminal
+            if stretch["scored"]:
+                line.append(f"[[{text}]]", style="green")
+            elif whole or len(text) <= 2 * _CONTEXT_SHOWN:
+                line.append(text, style="dim")
+            else:
+                half = _CONTEXT_SHOWN // 2
+                line.append(f"{text[:half]} ({len(text) - 2 * half:,} more characters) {text[-half:]}", style="dim")
+        console.print(line, end="\n\n")
+
+
+def _print_summary(console: Console, dataset: Dataset, figures: dict[str, int]) -> None:
+    notes = {
+        "scored_tokens": f"{figures['scored_tokens'] / figures['tokens']:.0%} of the tokens",
+        "packed_tokens": f"{figures['tokens'] / figures['packed_tokens']:.2f}x sharing, with every common prefix once",
+        "longest": "tokens in one sample",
+    }
+    for name, value in figures.items():
+        console.print(f"{name:<15}{value:>12,}  {notes.get(name, '')}".rstrip())
+    for flags, rows in dataset.readings.items():
+        console.print(f"Read {count(rows, 'row')} as with {flags}.")
+    if dataset.unused_columns:
+        console.print(f"Columns that are not read: {', '.join(dataset.unused_columns)}.")
+    for sentence in dataset.losses():
+        console.print(sentence, style="yellow")

@@ -1,0 +1,86 @@
+"""How a data file becomes samples. The fields are flags of `rankmesh data` and `rankmesh train`."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from rankmesh.pipeline.columns import Columns
+from rankmesh.pipeline.files import decode_text, read_bytes
+from rankmesh.pipeline.template import BUILT_IN, built_in_template
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.options import whole_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """How a data file becomes samples.
+
+    Args:
+        chat_template: A Jinja file, or `chatml` for the built-in template that knows tools. Default: the model's.
+        template_kwargs: Variables for the template as JSON, such as `{"enable_thinking": false}`.
+        plain: Train prompts and answers as they are, without the chat template.
+        max_length: The most tokens in a sample. Default: the model's context length.
+        truncate: Cut the end off samples that are too long.
+        skip_bad_rows: Leave out, and report, rows that are broken, too long or have nothing to train.
+        encoding: Of a file that is neither UTF-8 nor UTF-16, such as cp1252.
+        messages_column: The column of conversations.
+        prompt_column: The column of prompts.
+        input_column: A column that is added to the prompt after a blank line.
+        completion_column: The column of answers.
+        system_column: The column of system prompts.
+        text_column: The column of plain texts.
+        tokens_column: The column of token ids.
+    """
+
+    chat_template: str | None = None
+    template_kwargs: str | None = None
+    plain: bool = False
+    max_length: int | None = None
+    truncate: bool = False
+    skip_bad_rows: bool = False
+    encoding: str | None = None
+    messages_column: str | None = None
+    prompt_column: str | None = None
+    input_column: str | None = None
+    completion_column: str | None = None
+    system_column: str | None = None
+    text_column: str | None = None
+    tokens_column: str | None = None
+
+    def check(self) -> None:
+        self.columns().check()
+        if self.max_length is not None:
+            whole_number("--max-length", self.max_length, 2)
+        if self.plain and (self.chat_template or self.template_variables()):
+            raise ConfigError("--plain uses no template, so it cannot go with --chat-template or --template-kwargs.")
+
+    def columns(self) -> Columns:
+        return Columns(**{part: getattr(self, f"{part}_column") for part in Columns.__struct_fields__})
+
+    def template_variables(self) -> dict[str, Any]:
+        try:
+            variables = json.loads(self.template_kwargs or "{}")
+        except ValueError:
+            variables = None
+        if not isinstance(variables, dict):
+            raise ConfigError(
+                f"""--template-kwargs must be a JSON object, such as '{{"enable_thinking": false}}', """
+                f"not {self.template_kwargs!r}."
+            )
+        return variables
+
+    def template_text(self) -> str | None:
+        if (name := self.chat_template) is None:
+            return None
+        if name in BUILT_IN:
+            return built_in_template(name)
+        try:
+            text = decode_text(name, read_bytes(name))
+        except OSError as error:
+            raise ConfigError(
+                f"--chat-template {name:.80} is neither {' nor '.join(BUILT_IN)} nor a file that can be read "
+                f"({error.strerror or error})."
+            ) from None
+        if name.endswith(".json") or not ("{{" in text or "{%" in text):
+            raise ConfigError(f"--chat-template {name} must be a file that holds only a Jinja template.")
+        return text

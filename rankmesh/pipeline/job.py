@@ -1,0 +1,198 @@
+"""A supervised run, prepared: all that can be wrong with it is found here, before any rank starts."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import msgspec
+
+from rankmesh.checkpoint.destination import MARKER
+from rankmesh.checkpoint.model_folder import ModelFolder
+from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.checkpoint.store import Store, open_store
+from rankmesh.pipeline.data_options import DataOptions
+from rankmesh.pipeline.dataset import DataLoader, Dataset, count
+from rankmesh.pipeline.order import BatchOrder
+from rankmesh.pipeline.recipe import Recipe
+from rankmesh.pipeline.resume import (
+    DataStamp,
+    RunState,
+    data_changes,
+    find_run,
+    model_changes,
+    refuse_changes,
+    setting_changes,
+)
+from rankmesh.spec.errors import CheckpointError, ConfigError
+from rankmesh.spec.lora import Lora
+from rankmesh.spec.options import whole_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outputs:
+    """What a run writes and measures. None of it changes the weights.
+
+    Args:
+        out: The run's folder, a path or an fsspec URL. If it holds checkpoints, the run resumes.
+        save_every: Steps between checkpoints; 0 for only the last.
+        export: A new folder for the result: a PEFT adapter, or with --full a Hugging Face model.
+        eval_data: A file whose loss is measured before the first step, now and then, and after the last.
+        eval_every: Steps between evaluations; 0 for only the first and the last. Default: as --save-every.
+    """
+
+    out: str
+    save_every: int = 100
+    export: str | None = None
+    eval_data: str | None = None
+    eval_every: int | None = None
+
+    def check(self) -> None:
+        whole_number("--save-every", self.save_every, 0)
+        if self.eval_every is not None:
+            whole_number("--eval-every", self.eval_every, 0)
+            if self.eval_data is None:
+                raise ConfigError("--eval-every needs --eval-data.")
+        if self.export is not None and open_store(self.export).url == open_store(self.out).url:
+            raise ConfigError(f"--export needs a folder of its own, such as {self.out.rstrip('/')}/export.")
+
+
+class Job(msgspec.Struct, frozen=True, eq=False):
+    recipe: Recipe
+    outputs: Outputs
+    out: Store
+    lora: Lora | None
+    data: Dataset
+    eval_data: Dataset | None
+    order: BatchOrder
+    state: RunState
+    resumes: Checkpoint | None
+    last_step_before: int | None  # as the resumed run was planned
+
+    @property
+    def done(self) -> int:
+        return self.resumes.step if self.resumes else 0
+
+    @property
+    def last_step(self) -> int:
+        return self.state.last_step
+
+    def saves_at(self, step: int) -> bool:
+        return self._due(step, self.outputs.save_every)
+
+    def evaluates_at(self, step: int) -> bool:
+        every = self.outputs.save_every if self.outputs.eval_every is None else self.outputs.eval_every
+        return self.eval_data is not None and self._due(step, every)
+
+    def _due(self, step: int, every: int) -> bool:
+        return step == self.last_step or (every > 0 and step % every == 0)
+
+
+def prepare(model: ModelFolder, data: str, options: DataOptions, recipe: Recipe, outputs: Outputs) -> Job:
+    """Leaves nothing behind in a folder that holds a run."""
+    out, settings = open_store(outputs.out), recipe.binding(model.shape)
+    _entries("--out", out)
+    checkpoint, before = find_run(out) or (None, None)
+    if checkpoint is None:
+        _check_writable("--out", out)  # now, as reading the data may take minutes
+    started = before.started if before else datetime.now()
+    loader = DataLoader(model.path, model.shape, options, started)
+    dataset = loader.load(data)
+    stamp = DataStamp.of(dataset, options)
+    if checkpoint and before:
+        changes = model_changes(checkpoint.contents.base, model) + setting_changes(before.settings, settings)
+        refuse_changes(checkpoint, changes + data_changes(before.data, stamp))
+
+    # A row's last sample has the longest history, and so the most to share with other rows.
+    order = BatchOrder([row.samples[-1].tokens for row in dataset.rows], recipe.batch_size, recipe.seed)
+    last_step = recipe.last_step(order.steps_per_epoch)
+    if recipe.decay != "none" and last_step <= recipe.warmup_steps:
+        raise ConfigError(
+            f"--decay {recipe.decay} would never begin: the run has {count(last_step, 'step')}, and "
+            f"{recipe.warmup_steps} are for warming up. Lower --warmup-steps."
+        )
+    if checkpoint and checkpoint.step < last_step:
+        _check_writable("--out", out)
+    return Job(
+        recipe=recipe,
+        outputs=outputs,
+        out=out,
+        lora=recipe.lora(model.shape),
+        data=dataset,
+        eval_data=None if outputs.eval_data is None else loader.load(outputs.eval_data),
+        order=order,
+        state=RunState(started, settings, stamp, last_step),
+        resumes=checkpoint,
+        last_step_before=before.last_step if before else None,
+    )
+
+
+def check_lengths(job: Job, max_tokens: int | None) -> None:
+    """A sample is never split between micro-batches, and its turn might come hours into the run."""
+    for where, sample in (data.longest() for data in (job.data, job.eval_data) if data):
+        if max_tokens is not None and len(sample.tokens) > max_tokens:
+            raise ConfigError(
+                f"--max-tokens {max_tokens} cannot hold the {len(sample.tokens):,} tokens of {where}. "
+                f"Raise it, or give --max-length {max_tokens} with --truncate or --skip-bad-rows."
+            )
+
+
+def export_is_due(job: Job) -> bool:
+    """False if no export is wanted, or if the run was over already and its export folder is filled."""
+    if job.outputs.export is None:
+        return False
+    store = open_store(job.outputs.export)
+    if (present := _entries("--export", store)) and MARKER not in present:
+        if job.done >= job.last_step:
+            return False
+        raise ConfigError(f"--export {store.url} is not empty, and an export replaces nothing. Give a new folder.")
+    _check_writable("--export", store)
+    return True
+
+
+def describe(job: Job) -> list[str]:
+    """What is about to happen, in sentences."""
+    recipe, last, per_epoch = job.recipe, job.last_step, job.order.steps_per_epoch
+    trained = f"a LoRA adapter of rank {job.lora.rank}" if job.lora else "every weight"
+    lines = [
+        f"Training {trained} on {count(len(job.data.rows), 'row')} ({job.state.data.tokens:,} tokens): "
+        f"{count(last, 'step')} of {count(recipe.batch_size, 'row')}, {per_epoch:,} to an epoch."
+    ]
+    if recipe.steps and recipe.epochs:
+        lines.append(
+            f"Of --steps and --epochs, {'--steps' if last == recipe.steps else '--epochs'} ends the run first."
+        )
+    if job.data.unused_columns:
+        lines.append(f"Columns that are not read: {', '.join(job.data.unused_columns)}.")
+    lines += job.data.losses() + (job.eval_data.losses() if job.eval_data else [])
+    if job.resumes is None:
+        return lines
+    epoch, batch = divmod(job.done, per_epoch)
+    lr = recipe.adam(job.done + 1, last).lr
+    lines.append(
+        f"Resuming from step {job.done} ({job.resumes.url}): epoch {epoch + 1}, batch {batch + 1} of {per_epoch}, "
+        f"learning rate {lr:.3g}."
+    )
+    if job.last_step_before != last:
+        schedule = (
+            "The learning rate does not depend on that."
+            if recipe.decay == "none"
+            else f"The {recipe.decay} decay is laid out again over {last} steps, so the learning rate goes from "
+            f"{recipe.adam(job.done, job.last_step_before or last).lr:.3g} to {lr:.3g}."
+        )
+        lines.append(f"The run now ends at step {last}, not {job.last_step_before}. {schedule}")
+    return lines
+
+
+def _entries(flag: str, store: Store) -> dict[str, int | None]:
+    """A folder that cannot be listed is a mistake in the command, not a failure of the run."""
+    try:
+        return store.entries()
+    except CheckpointError as error:
+        raise ConfigError(f"{flag}: {error}") from None
+
+
+def _check_writable(flag: str, store: Store) -> None:
+    try:
+        store.check_writable()
+    except CheckpointError as error:
+        raise ConfigError(f"{flag}: {error}") from None
+    store.remove_if_empty()

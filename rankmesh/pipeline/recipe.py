@@ -1,0 +1,103 @@
+"""What a supervised run computes. The fields are flags of `rankmesh train`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rankmesh.spec.adam import Adam
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.lora import Lora, lora_for
+from rankmesh.spec.options import real_number, whole_number
+from rankmesh.spec.shape import ModelShape
+
+Decay = Literal["none", "linear", "cosine"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What a supervised run computes.
+
+    Args:
+        steps: Stop after this step. With --epochs too, whichever comes first.
+        epochs: Passes over the data. Default: 1, unless --steps is given.
+        batch_size: Rows a step, over all ranks.
+        lr: The learning rate after the warm-up. Default: 2e-4, or 1e-5 with --full.
+        warmup_steps: Steps over which the learning rate rises.
+        decay: How the learning rate falls, from the warm-up's end to the last step.
+        weight_decay: As in AdamW.
+        clip: The largest norm of the gradient; 0 for no clipping.
+        adam_betas: AdamW's two betas.
+        adam_eps: AdamW's epsilon.
+        lora_rank: Default: 16.
+        lora_alpha: Default: 32.
+        lora_targets: The modules to adapt, such as q_proj,v_proj. Default: every projection.
+        full: Train every weight, not an adapter.
+        seed: For the order of the data and the adapter's first values.
+    """
+
+    steps: int | None = None
+    epochs: float | None = None
+    batch_size: int = 8
+    lr: float | None = None
+    warmup_steps: int = 5
+    decay: Decay = "none"
+    weight_decay: float = 0.0
+    clip: float = 1.0
+    adam_betas: tuple[float, float] = (0.9, 0.95)
+    adam_eps: float = 1e-8
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: str | None = None
+    full: bool = False
+    seed: int = 0
+
+    def check(self) -> None:
+        for name, minimum in {"steps": 1, "batch_size": 1, "warmup_steps": 0, "lora_rank": 1, "seed": 0}.items():
+            if (value := getattr(self, name)) is not None:
+                whole_number(flag(name), value, minimum)
+        for name in ("epochs", "lr", "adam_eps", "lora_alpha"):
+            if (value := getattr(self, name)) is not None:
+                real_number(flag(name), value, above=0)
+        for name in ("weight_decay", "clip"):
+            real_number(flag(name), getattr(self, name), at_least=0)
+        for beta in self.adam_betas:
+            real_number("each of --adam-betas", beta, at_least=0, below=1)
+        for name in ("lora_rank", "lora_alpha", "lora_targets"):
+            if self.full and getattr(self, name) is not None:
+                raise ConfigError(f"--full trains no adapter, so it cannot go with {flag(name)}. Drop one of them.")
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr or (1e-5 if self.full else 2e-4)
+
+    def lora(self, shape: ModelShape) -> Lora | None:
+        targets = None if self.lora_targets is None else self.lora_targets.replace(",", " ").split()
+        return None if self.full else lora_for(shape, self.lora_rank or 16, self.lora_alpha or 32, targets)
+
+    def last_step(self, steps_per_epoch: int) -> int:
+        if self.epochs is None:
+            return self.steps or steps_per_epoch
+        by_epochs = max(1, math.ceil(round(self.epochs * steps_per_epoch, 6)))  # 1.1 * 10 is a little over 11
+        return min(by_epochs, self.steps or by_epochs)
+
+    def adam(self, step: int, last_step: int) -> Adam:
+        """The update of `step`, counted from 1. A decay reaches 0 after the last step, so every step trains."""
+        if step <= self.warmup_steps:
+            share = step / self.warmup_steps
+        else:
+            done = (step - 1 - self.warmup_steps) / max(1, last_step - self.warmup_steps)
+            share = {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.decay]
+        return Adam(self.peak_lr * share, self.adam_betas, self.adam_eps, self.weight_decay, self.clip or None)
+
+    def binding(self, shape: ModelShape) -> dict[str, Any]:
+        """What a resumed run must keep, by flag, with the defaults filled in. Only the run's length may change."""
+        names = ("batch_size", "warmup_steps", "decay", "weight_decay", "clip", "adam_eps", "full", "seed")
+        values = {name: getattr(self, name) for name in names}
+        values |= {"lr": self.peak_lr, "adam_betas": " ".join(map(str, self.adam_betas))}
+        if lora := self.lora(shape):
+            values |= {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_targets": ",".join(lora.targets)}
+        return {flag(name): value for name, value in values.items()}
+
+
+def flag(field: str) -> str:
+    return f"--{field.replace('_', '-')}"

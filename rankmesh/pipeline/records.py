@@ -1,0 +1,157 @@
+"""The rows of JSON and CSV text, each with its place in the file."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from rankmesh.pipeline.values import fold
+from rankmesh.spec.errors import DataError
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_SPACE = re.compile(r"\S")
+_WRAPPERS = ("data", "rows", "records", "items", "examples", "samples", "instances", "train")
+_DELIMITERS = ",;\t|"
+
+
+class Record(msgspec.Struct, frozen=True):
+    where: str  # "chats.jsonl line 3"
+    value: Any = None
+    problem: str | None = None  # why this row cannot be read, though the others can
+    from_csv: bool = False  # so every value is text, even one that stands for a list
+
+
+def json_records(name: str, text: str) -> Iterator[Record]:
+    """JSON Lines, one array, or indented objects one after another."""
+    decoder = json.JSONDecoder(object_pairs_hook=_object)
+    if re.match(r"\s*(\[|\{[ \t]*\n)", text) and not _holds_lines(text):
+        yield from _documents(name, text, decoder)
+        return
+    # Not `splitlines`, which also splits at characters that JSON strings may hold.
+    lines = [(number, line.strip().lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), 1)]
+    lines = [(number, line) for number, line in lines if line]
+    for number, line in lines:
+        where = f"{name} line {number}"
+        try:
+            _check_decoded(line)
+            value = decoder.decode(line)
+        except json.JSONDecodeError as error:
+            yield Record(where, problem=f"this is not valid JSON: {_reason(error)}.")
+        except (ValueError, RecursionError) as error:
+            yield Record(where, problem=str(error))
+        else:
+            yield from _rows(name, where, value) if len(lines) == 1 else [Record(where, value)]
+
+
+def _holds_lines(text: str) -> bool:
+    """Whether text that begins with `[` has a list of messages on each line, and is not one array."""
+    return re.match(r"\s*\[.*\][ \t]*\n\s*\[", text) is not None
+
+
+def _documents(name: str, text: str, decoder: json.JSONDecoder) -> Iterator[Record]:
+    """A syntax error here ends the reading, as nothing says where the next row begins."""
+    if bad := _UNDECODED.search(text):
+        line = text.count("\n", 0, bad.start()) + 1
+        raise DataError(f"{name} line {line}: {_undecoded(bad[0])}")
+    line, counted, end = 1, 0, 0
+    while start := _NOT_SPACE.search(text, end):
+        line, counted = line + text.count("\n", counted, start.start()), start.start()
+        try:
+            value, end = decoder.raw_decode(text, counted)
+        except json.JSONDecodeError as error:
+            raise DataError(f"{name} line {error.lineno}: this is not valid JSON: {_reason(error)}.") from None
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{name}, from line {line} on: {error}") from None
+        yield from _rows(name, f"{name} line {line}", value)
+
+
+def _rows(name: str, where: str, document: Any) -> Iterator[Record]:
+    if isinstance(document, dict):
+        lists = [(fold(key), value) for key, value in document.items() if isinstance(value, list)]
+        if len(lists) == 1 and lists[0][0] in _WRAPPERS:
+            document = lists[0][1]
+    if isinstance(document, list):
+        yield from (Record(f"{name} row {number}", value) for number, value in enumerate(document, 1))
+    else:
+        yield Record(where, document)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        for key, item in pairs:
+            if value[key] != item:
+                raise DataError(f"the key {key!r} is there twice, with different values.")
+    return value
+
+
+def _reason(error: json.JSONDecodeError) -> str:
+    return f"{error.msg.removesuffix(' at')} at column {error.colno}"
+
+
+def csv_records(name: str, text: str) -> Iterator[Record]:
+    """A table under a line of column names, with commas, semicolons, tabs or bars between the cells."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    declared = re.match(r'"?sep=(.)"?\n', text)  # Excel's
+    if declared:
+        text = text[declared.end() - 1 :]
+    first = re.search(r"^.*\w.*$", text, re.MULTILINE)
+    names_line = first[0] if first else ""
+    delimiter = declared[1] if declared else max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", names_line).count)
+    # Spaces after the delimiter are layout only if the names have them too: a completion may well begin with one.
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in names_line
+    )
+    names: list[str] | None = None
+    while True:
+        where = f"{name} line {reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:  # an open quote swallows the rows after it, so this row cannot just be skipped
+            raise DataError(
+                f"{where}: a quote is not closed where it should be ({error}). Inside a quoted cell, write it twice."
+            ) from None
+        if cells is None:
+            return
+        if not any(cell.strip() for cell in cells):
+            continue
+        if names is None:
+            names = _column_names(where, cells)
+        elif len(cells) != len(names) or any(fold(cell) != column for cell, column in zip(cells, names, strict=True)):
+            yield _table_row(where, names, cells, delimiter)  # else the names again, where two files were joined
+
+
+def _column_names(where: str, cells: list[str]) -> list[str]:
+    names = [fold(cell) for cell in cells]
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise DataError(f"{where}: two columns are called {repeated[0]!r:.60}. The first line must name each once.")
+    return names
+
+
+def _table_row(where: str, names: list[str], cells: list[str], delimiter: str) -> Record:
+    named = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    if len(cells) < named or any(cell.strip() for cell in cells[named:]):
+        problem = (
+            f"the row has {len(cells)} cells, but the first line names {named}: {delimiter.join(names):.80}. "
+            f"That line must hold the column names, and a cell with {delimiter!r} or a line break needs quotes."
+        )
+        return Record(where, problem=problem)
+    if bad := _UNDECODED.search("".join(cells)):
+        return Record(where, problem=_undecoded(bad[0]))
+    return Record(where, {name: cell for name, cell in zip(names, cells, strict=False) if name}, from_csv=True)
+
+
+def _check_decoded(line: str) -> None:
+    if bad := _UNDECODED.search(line):
+        raise DataError(_undecoded(bad[0]))
+
+
+def _undecoded(character: str) -> str:
+    return (
+        f"the byte 0x{ord(character) - 0xDC00:02x} cannot be decoded. "
+        "If the file is not UTF-8, name its encoding, for example --encoding cp1252."
+    )

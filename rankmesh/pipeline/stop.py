@@ -1,0 +1,53 @@
+"""Ctrl-C and SIGTERM. The ranks ignore both, so the controller alone decides when a run ends."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from types import FrameType
+from typing import Any, Self
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ECHO_SECONDS = 0.25  # launchers such as `timeout` pass on a signal that their whole group got, so it arrives twice
+
+
+class StopRequest:
+    """In its `with` block, a signal ends the process at once; after `defer()`, the first only sets `signal`.
+
+    Ending at once is safe at any moment: the ranks end with their controller, and a save counts only when complete.
+    """
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._deferred = False
+        self._when = 0.0
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        self._before = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def defer(self) -> None:
+        """From now on there is work to save."""
+        self._deferred = True
+        for number in self._before:  # again, as native libraries install their own handlers when they start
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._deferred and self.signal is None:
+            self.signal, self._when = number, time.monotonic()
+            _say("Stopping: finishing the steps under way, then saving. Interrupt again to exit without saving.")
+        elif time.monotonic() - self._when > _ECHO_SECONDS:
+            _say("Stopped without saving." if self._deferred else "Stopped before training began.", leaving=True)
+            os._exit(128 + number)
+
+
+def _say(text: str, leaving: bool = False) -> None:
+    # Straight to the descriptor: the handler may have interrupted a write to `sys.stderr`, which is not reentrant.
+    show_cursor = "\x1b[?25h" if leaving and os.isatty(2) else ""
+    with suppress(OSError):
+        os.write(2, f"{show_cursor}\n{text}\n".encode())

@@ -1,0 +1,71 @@
+"""The keys and values of a row, as people and their tools write them."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from rankmesh.spec.errors import DataError
+
+
+def fold(name: object) -> str:
+    """One spelling for `Tool Calls`, ` tool-calls` and `TOOL_CALLS`."""
+    return re.sub(r"[\s-]+", "_", str(name).strip("\ufeff\u200b").strip().casefold())
+
+
+def by_folded_key(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """The entries that have a value. Tables fill what a row lacks with null, so null means absent."""
+    folded: dict[str, Any] = {}
+    for key, value in mapping.items():
+        if value is not None and folded.setdefault(fold(key), value) is not value and folded[fold(key)] != value:
+            raise DataError(f"{fold(key)!r} is there twice, spelt in two ways and with different values.")
+    return folded
+
+
+def is_blank(value: Any) -> bool:
+    """Null, white space, an empty list, or the NaN that pandas writes for a missing cell."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value != value or value == []
+
+
+def text_of(value: Any, name: str) -> str:
+    """Text, a number, or content parts that are all text."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
+        return str(value)
+    if isinstance(value, list | tuple):
+        return "".join(_text_part(part, name) for part in value)
+    if isinstance(value, Mapping) and "type" in by_folded_key(value):
+        return _text_part(value, name)
+    raise DataError(f"{name} must be text, not {value!r:.60}.")
+
+
+def _text_part(part: Any, name: str) -> str:
+    if not isinstance(part, Mapping):
+        # A list of bare strings is as likely to be alternative answers as pieces of one.
+        raise DataError(f'{name} must be text or a list of {{"type": "text", "text": ...}}, but holds {part!r:.60}.')
+    fields = by_folded_key(part)
+    kind = fold(fields.get("type", "text"))
+    if kind not in ("text", "input_text", "output_text"):
+        raise DataError(f"{name} has a part of type {kind!r}, but only text can be trained.")
+    if not isinstance(fields.get("text"), str):
+        raise DataError(f'{name} has a part without "text": {part!r:.60}.')
+    return fields["text"]
+
+
+def nested(value: Any, name: str) -> Any:
+    """A list or an object, which a table's cell may hold as JSON or, if pandas wrote it, as a Python literal."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value, strict=False)
+    except (ValueError, RecursionError) as error:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise DataError(f"{name} is not valid JSON ({error}): {value!r:.60}.") from None

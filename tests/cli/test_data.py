@@ -1,0 +1,55 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from rankmesh.cli.main import run
+from tests.pipeline.chat_models import save_chat_model
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_chat_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def file(*rows):
+        (tmp_path / "d.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        return str(tmp_path / "d.jsonl")
+
+    return file
+
+
+def test_the_figures_are_those_counted_by_hand_and_need_neither_weights_nor_tokenizer(
+    tiny_model, write, tmp_path, capsys
+):
+    shutil.copy(os.path.join(tiny_model(), "config.json"), tmp_path)
+    file = write({"tokens": [1, 2, 3, 4]}, {"tokens": [1, 2, 5], "mask": [0, 0, 1]}, {"tokens": []}, {"tokens": [7, 8]})
+    assert run(["data", file, "--model", str(tmp_path), "--json", "--skip-bad-rows"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    figures = {"samples": 3, "tokens": 9, "scored_tokens": 5, "packed_tokens": 7, "skipped_rows": 1}
+    assert {name: report[name] for name in figures} == figures
+    assert report["shown"][1]["samples"] == [[{"text": " 1 2", "scored": False}, {"text": " 5", "scored": True}]]
+
+
+def test_scored_text_is_marked_without_colour_and_data_cannot_drive_the_terminal(model, write, capsys):
+    assert run(["data", write({"question": "[red]Q\x1b[2J", "answer": "A", "id": 3}), "--model", model]) == 0
+    output = capsys.readouterr().out
+    assert "user\n[red]Q\\x1b[2J<|im_end|>\n<|im_start|>assistant\n[[A<|im_end|>]]" in output
+    assert "\x1b" not in output
+    assert "Columns that are not read: id." in output
+
+
+def test_a_bad_row_is_bad_input(model, write, capsys):
+    assert run(["data", write({"text": "fine"}, {"text": ""}), "--model", model]) == 2
+    assert "d.jsonl line 2: 'text' is empty" in capsys.readouterr().err
+
+
+def test_an_ascii_locale_shows_other_characters_as_escapes(model, write):
+    command = [sys.executable, "-m", "rankmesh", "data", write({"text": "a café"}), "--model", model]
+    result = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
+    assert b"caf\\xe9" in result.stdout

@@ -1,0 +1,144 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+
+import fsspec
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from rankmesh import ConfigError, DataError
+from rankmesh.pipeline.files import read_records
+
+ROWS = [
+    {"question": 'Café, "au lait";\u2028or not?', "answer": "007"},
+    {"question": "two\nlines", "answer": " 1.50"},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(rows=ROWS, **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows([rows[0], *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def parquet(rows):
+    content = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content)
+    return content.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def records(name, content, encoding=None):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return list(read_records(name, encoding))
+
+    return records
+
+
+SAME_ROWS = {
+    "plain.jsonl": LINES,
+    "no-suffix": LINES,
+    "lines.json": LINES.rstrip(),
+    "windows.jsonl": "\ufeff" + LINES.replace("\n", "\r\n\r\n  \r\n"),
+    "joined.jsonl": LINES.replace("\n", "\n\ufeff"),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "utf16-unmarked.jsonl": LINES.encode("utf-16-be"),
+    "packed.jsonl.gz": gzip.compress(LINES.encode("utf-16")),
+    "secretly-packed.jsonl": bz2.compress(LINES.encode()),
+    "array.json": json.dumps(ROWS),
+    "array.jsonl": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "commas.csv": table(),
+    "excel.csv": ("\ufeffsep=;\n" + table(delimiter=";") + ";\n").replace("\n", "\r\n"),
+    "semicolons.csv": table(delimiter=";").replace("question;answer", "Question;ANSWER "),
+    "tabs.txt": table(delimiter="\t").encode("utf-16"),
+    "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
+    "packed.csv.gz": gzip.compress(table().encode()),
+    "rows.parquet": parquet(ROWS),
+}
+
+
+@pytest.mark.parametrize("name", SAME_ROWS)
+def test_every_way_of_saving_gives_the_same_rows(read, name):
+    assert [record.value for record in read(name, SAME_ROWS[name])] == ROWS
+
+
+def test_urls_and_patterns_are_read_in_the_order_of_their_names():
+    for name, row in zip("ba", reversed(ROWS), strict=True):
+        fsspec.filesystem("memory").pipe(f"/shards/{name}.jsonl", json.dumps(row).encode())
+    assert [record.value for record in read_records("memory://shards/*.jsonl")] == ROWS
+
+
+def test_places_count_blank_lines_and_the_lines_inside_cells(read):
+    def places(name, content):
+        return [record.where for record in read(name, content)]
+
+    assert places("a.jsonl", "\n" + LINES.replace("\n", "\r\n\r\n")) == ["a.jsonl line 2", "a.jsonl line 4"]
+    assert places("a.csv", table(ROWS[::-1])) == ["a.csv line 2", "a.csv line 4"]
+    assert places("a.json", json.dumps(ROWS)) == ["a.json row 1", "a.json row 2"]
+    assert places("a.parquet", parquet(ROWS)) == ["a.parquet row 1", "a.parquet row 2"]
+
+
+def test_a_cell_may_be_huge(read):
+    assert read("a.csv", table([{"text": "word, " * 200_000}]))[0].value == {"text": "word, " * 200_000}
+
+
+def test_parquet_does_not_lend_one_tools_arguments_to_another(read):
+    rows = [{"calls": [{"arguments": {"city": "Oslo"}}, {"arguments": {"day": 3}}]}]
+    assert read("a.parquet", parquet(rows))[0].value == rows[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("a.jsonl", '{"a": 1}\n{"a": \n{"a": 3}', "not valid JSON"),
+        ("a.jsonl", '{"a": 1}\n{"a": 1, "a": 2}\n{"a": 3}', "'a' is there twice"),
+        ("a.jsonl", '{"a": 1}\n{"a": "é"}\n{"a": 3}'.encode("cp1252"), "--encoding"),
+        ("a.csv", "a,b\n1,2\n1,2,3\n1,2", "3 cells"),
+        ("a.csv", "a,b\n1,2\n1\n1,2", "1 cells"),
+    ],
+)
+def test_a_broken_row_leaves_its_neighbours_readable(read, name, content, complaint):
+    before, broken, after = read(name, content)
+    assert complaint in broken.problem
+    assert before.problem is after.problem is None
+
+
+def test_another_encoding_can_be_named(read):
+    assert read("a.csv", "text\ncafé".encode("cp1252"), "cp1252")[0].value == {"text": "café"}
+    with pytest.raises(ConfigError, match="--encoding"):
+        read("a.csv", "text\ncafé", "klingon")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("a.json", '[\n{"a": 1},\n{"a" 2}\n]', "a.json line 3: this is not valid JSON"),
+        ("a.csv", 'a,b\n1,2\n"open,2\n3,4\n', "a.csv line 3: a quote is not closed"),
+        ("a.csv", "Text,text\n1,2", "two columns are called 'text'"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cut short"),
+        ("a.parquet", parquet(ROWS)[:-9], "cut short"),
+        ("a.xlsx", b"PK\x03\x04", "Excel"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+    ],
+    ids=range(7),
+)
+def test_a_broken_file_is_refused(read, name, content, complaint):
+    with pytest.raises(DataError, match=complaint):
+        read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"), [("absent.csv", "does not exist"), ("", "is a folder"), ("*.csv", "no file matches")]
+)
+def test_a_missing_file_is_refused(tmp_path, name, complaint):
+    with pytest.raises(DataError, match=complaint):
+        list(read_records(str(tmp_path / name)))

@@ -1,0 +1,93 @@
+"""The order of the loop's calls, seen by a slot that computes nothing. `tests/cli/test_train.py` trains for real."""
+
+import json
+import signal
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from rankmesh import CheckpointError, DataError, OptimResult, StepResult
+from rankmesh.checkpoint.model_folder import open_model
+from rankmesh.pipeline.data_options import DataOptions
+from rankmesh.pipeline.job import Outputs, prepare
+from rankmesh.pipeline.metrics import read_metrics
+from rankmesh.pipeline.recipe import Recipe
+from rankmesh.pipeline.stop import StopRequest
+from rankmesh.pipeline.supervised import SupervisedLoop
+
+
+def done(result=None, error=None):
+    future = Future()
+    future.set_exception(error) if error else future.set_result(result)
+    return future
+
+
+class RecordingSlot:
+    def __init__(self, job, save_error=None):
+        self.job, self.save_error = job, save_error
+        self.step, self.events = 0, []
+
+    def forward_backward(self, samples):
+        self.events.append(f"send {self.step + 1}")
+        return done(StepResult(6.0, [], 8, 6, 8, {}))
+
+    def optim_step(self, adam, grad_scale):
+        assert grad_scale == 1 / 6
+        self.step += 1
+        return done(OptimResult(1.0, False))
+
+    def save(self, url, extra):
+        assert url.endswith(f"step-{self.step:06d}")
+        self.events.append(f"save {self.step} with {len(read_metrics(self.job.out, 99))} lines")
+        return done(SimpleNamespace(url=url), self.save_error)
+
+
+@pytest.fixture
+def job(tiny_model, tmp_path):
+    (tmp_path / "d.jsonl").write_text("\n".join(json.dumps({"tokens": [row, 1, 2, 3]}) for row in range(6)))
+    outputs = Outputs(out=f"memory://{tmp_path.name}/run", save_every=3)
+    recipe = Recipe(steps=5, batch_size=2)
+    return prepare(open_model(tiny_model()), str(tmp_path / "d.jsonl"), DataOptions(), recipe, outputs)
+
+
+def train(slot, stop_after=None):
+    stop = StopRequest()
+
+    def report(row):
+        slot.events.append(f"read {row['step']}")
+        if row["step"] == stop_after:
+            stop.signal = signal.SIGTERM
+
+    SupervisedLoop(slot, slot.job, stop, SimpleNamespace(say=print, step=report)).run()
+    return ", ".join(slot.events)
+
+
+def test_the_next_step_is_sent_early_and_metrics_are_stored_before_each_checkpoint(job):
+    assert train(RecordingSlot(job)) == (
+        "send 1, send 2, read 1, send 3, read 2, read 3, save 3 with 3 lines, "
+        "send 4, send 5, read 4, read 5, save 5 with 5 lines"
+    )
+
+
+def test_a_stop_finishes_the_step_under_way_and_saves_it_once(job):
+    assert train(RecordingSlot(job), stop_after=1) == "send 1, send 2, read 1, read 2, save 2 with 2 lines"
+    assert train(RecordingSlot(job), stop_after=2).endswith("read 2, read 3, save 3 with 3 lines")
+
+
+def test_a_failed_save_ends_the_run(job):
+    slot = RecordingSlot(job, CheckpointError("the disk is full"))
+    with pytest.raises(CheckpointError, match="disk is full"):
+        train(slot)
+    assert slot.step == 3
+
+
+def test_a_long_run_begins_by_finding_the_row_that_does_not_fit_in_memory(job):
+    def refuse(samples):
+        raise DataError("only about 3 tokens fit in memory.")
+
+    slot = RecordingSlot(msgspec.structs.replace(job, state=msgspec.structs.replace(job.state, last_step=99)))
+    slot.forward_backward = refuse
+    with pytest.raises(DataError, match=r"d.jsonl line 1 cannot be trained: only about 3"):
+        train(slot)
