@@ -129,6 +129,9 @@ class DataLoader:
                 raise ConfigError(f"--{part}-column {name}: no row of {url} has that column.{others}")
         if (options.chat_template or options.template_kwargs) and not self._encoder.used_template:
             log.warning("%s has no conversations, so the chat template does not change what is trained.", url)
+        for variable in options.template_variables() if self._encoder.used_template else ():
+            if variable not in str(self.tokenizer().chat_template):
+                raise ConfigError(f"--template-kwargs sets {variable!r}, which the chat template never reads.")
 
 
 def count(number: int, noun: str) -> str:

@@ -46,6 +46,8 @@ class Outputs:
     eval_every: int | None = None
 
     def check(self) -> None:
+        if self.out.startswith("memory://"):
+            raise ConfigError(f"--out {self.out} is in this process's memory, where the ranks cannot write.")
         whole_number("--save-every", self.save_every, 0)
         if self.eval_every is not None:
             whole_number("--eval-every", self.eval_every, 0)

@@ -136,7 +136,7 @@ def _table_row(where: str, names: list[str], cells: list[str], delimiter: str) -
     named = max((index + 1 for index, name in enumerate(names) if name), default=0)
     if len(cells) < named or any(cell.strip() for cell in cells[named:]):
         problem = (
-            f"the row has {len(cells)} cells, but the first line names {named}: {delimiter.join(names):.80}. "
+            f"the row has {len(cells)} cell(s), but the first line names {named}: {delimiter.join(names):.80}. "
             f"That line must hold the column names, and a cell with {delimiter!r} or a line break needs quotes."
         )
         return Record(where, problem=problem)

@@ -231,6 +231,7 @@ def test_a_changed_run_is_named_and_left_alone(home, command, reference, no_rank
         ({"max_tokens": 5}, "--max-tokens 5 cannot hold"),
         ({"eval_data": "absent.jsonl"}, "absent.jsonl does not exist"),
         ({"out": "train.jsonl/run"}, "--out"),
+        ({"out": "memory://run"}, "the ranks cannot write"),
         ({"out": "reference/step-000020"}, "is one checkpoint"),
         ({"export": "model"}, "is not empty"),
     ],

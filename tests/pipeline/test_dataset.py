@@ -199,6 +199,7 @@ def test_the_digest_follows_what_is_trained_and_not_the_file(load):
         ({"plain": True}, "this file has messages"),
         ({"chat_template": "chatlm"}, "neither chatml nor a file"),
         ({"template_kwargs": "enable_thinking=false"}, "must be a JSON object"),
+        ({"template_kwargs": '{"enable_thinking": false}'}, "never reads"),
     ],
 )
 def test_options_that_cannot_work_are_refused(load, options, complaint):

@@ -102,8 +102,8 @@ def test_parquet_does_not_lend_one_tools_arguments_to_another(read):
         ("a.jsonl", '{"a": 1}\n{"a": \n{"a": 3}', "not valid JSON"),
         ("a.jsonl", '{"a": 1}\n{"a": 1, "a": 2}\n{"a": 3}', "'a' is there twice"),
         ("a.jsonl", '{"a": 1}\n{"a": "é"}\n{"a": 3}'.encode("cp1252"), "--encoding"),
-        ("a.csv", "a,b\n1,2\n1,2,3\n1,2", "3 cells"),
-        ("a.csv", "a,b\n1,2\n1\n1,2", "1 cells"),
+        ("a.csv", "a,b\n1,2\n1,2,3\n1,2", "has 3 cell"),
+        ("a.csv", "a,b\n1,2\n1\n1,2", "has 1 cell"),
     ],
 )
 def test_a_broken_row_leaves_its_neighbours_readable(read, name, content, complaint):
