@@ -24,3 +24,30 @@ def tiny_model(tmp_path_factory):
     from tests.models import save_tiny_model
 
     return functools.cache(lambda variant="llama": save_tiny_model(tmp_path_factory.mktemp(variant), variant))
+
+
+@pytest.fixture(scope="session")
+def tiny_adapter(tiny_model, tmp_path_factory):
+    """`tiny_adapter(variant)` is the folder of a random PEFT adapter for that model. Do not change it."""
+    from tests.reference import save_random_adapter
+
+    return functools.cache(
+        lambda variant="llama": save_random_adapter(tiny_model(variant), tmp_path_factory.mktemp("adapter"))
+    )
+
+
+@pytest.fixture(scope="session")
+def world(private_home):
+    """`world(size)` is a group of that many processes. After a failure, it is a new one."""
+    from tests.world import World
+
+    worlds = {}
+
+    def get(size):
+        if size not in worlds or not worlds[size].alive:
+            worlds[size] = World(size)
+        return worlds[size]
+
+    yield get
+    for made in worlds.values():
+        made.close()

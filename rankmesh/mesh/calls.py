@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from rankmesh.spec.errors import Error
 from rankmesh.trainer_rank.ranks import Job
@@ -46,7 +46,7 @@ class Call(Future[T], Generic[T]):
 
 
 class _Lane:
-    """A thread that runs jobs in order. Unlike an executor, it still takes them while the interpreter exits."""
+    """A thread that runs jobs in order. Unlike an executor's, it does not hold up an exit after Ctrl-C."""
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Job[None] | None] = queue.SimpleQueue()
@@ -72,9 +72,12 @@ class _Lane:
 class CallQueue:
     def __init__(self) -> None:
         self._calls, self._saves = _Lane("rankmesh-calls"), _Lane("rankmesh-saves")
+        self._closed = False
         self._room_to_save = threading.Semaphore(_SAVES_IN_FLIGHT)
         self._known: WeakSet[BaseException] = WeakSet()
         self._unread: list[BaseException] = []
+        # Saves use executors, which stop taking work before `atexit` handlers run. Only this private hook comes earlier.
+        threading._register_atexit(_finish_calls, ref(self))  # type: ignore[attr-defined]
 
     def submit(self, job: Job[T]) -> Call[T]:
         call: Call[T] = Call(self.mark_read)
@@ -130,10 +133,12 @@ class CallQueue:
         return threading.current_thread() in (self._calls.thread, self._saves.thread)
 
     def drain(self) -> None:
-        self.wait(lambda: None, after_saves=True)
+        if not self._closed and self._calls.thread.is_alive():  # it is not, in a forked child
+            self.wait(lambda: None, after_saves=True)
 
     def close(self) -> BaseException | None:
         """Finish all calls, and return the first failure that nobody has read."""
+        self._closed = True
         self._calls.close()
         self._saves.close()
         return next(iter(self._unread), None)
@@ -162,6 +167,11 @@ class CallQueue:
         self._remember(origin := _origin(error))
         with suppress(ValueError):
             self._unread.remove(origin)
+
+
+def _finish_calls(calls: "ref[CallQueue]") -> None:
+    if (alive := calls()) is not None:
+        alive.drain()
 
 
 def _origin(error: BaseException) -> BaseException:

@@ -1,12 +1,14 @@
 """Users' functions and values on their way to the ranks."""
 
 import inspect
+import io
+import marshal
 import pickle
 import site
 import sysconfig
 from contextlib import suppress
 from functools import partial
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -39,6 +41,21 @@ def _arrive(what: str, pickled: bytes) -> Any:
         raise StepError(f"{what} could not be unpickled on a rank: {error!r}") from None
 
 
+class _Pickler(cloudpickle.Pickler):
+    """Keeps the file names of functions, which cloudpickle drops, so that a loss's traceback shows its source."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+    @classmethod
+    def dumps(cls, value: Any) -> bytes:
+        with io.BytesIO() as buffer:
+            cls(buffer).dump(value)
+            return buffer.getvalue()
+
+
 def _dumps(value: Any) -> bytes:
     """A function from the user's own code travels whole, with the globals that it reads as they are now.
 
@@ -49,10 +66,10 @@ def _dumps(value: Any) -> bytes:
         cloudpickle.register_pickle_by_value(module)
         try:
             with suppress(TypeError, pickle.PicklingError):  # a global that cannot travel may still be importable
-                return cloudpickle.dumps(value)
+                return _Pickler.dumps(value)
         finally:
             cloudpickle.unregister_pickle_by_value(module)
-    return cloudpickle.dumps(value)
+    return _Pickler.dumps(value)
 
 
 def _users_module(value: Any) -> ModuleType | None:

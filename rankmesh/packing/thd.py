@@ -60,7 +60,7 @@ def lay_out(forest: Forest, topology: Topology) -> Thd:
 
 
 def attention_blocks(forest: Forest, rows: np.ndarray) -> list[Block]:
-    """All that the rank with these `rows` must compute: one block a node, cut where the rank's own rows start or end."""
+    """All that the rank with these `rows` must compute: a block a node, cut where its own rows start or end."""
     places = np.flatnonzero(rows != PADDING)
     own = rows[places]
     is_own = np.zeros(len(forest.tokens), bool)

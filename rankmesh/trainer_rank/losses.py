@@ -91,7 +91,7 @@ def _unpacked(result: Any, item: Item) -> tuple[Tensor, dict[str, float]]:
 
 
 def _refuse_other_leaves(term: Tensor, joined: Joined, visited: set[Any], item: Item) -> None:
-    pending = [torch.autograd.graph.get_gradient_edge(term).node] if term.requires_grad else []
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(term).node] if term.requires_grad else []
     while pending:
         node = pending.pop()
         if node is None or node in visited:
@@ -100,7 +100,7 @@ def _refuse_other_leaves(term: Tensor, joined: Joined, visited: set[Any], item: 
         leaf = getattr(node, "variable", None)
         if leaf is not None and not any(leaf is output for output in joined):
             raise StepError(
-                f"The loss of {item} depends on a trainable tensor of shape {list(leaf.shape)} that is not in the slot, "
-                "so its gradient would be lost. Detach it."
+                f"The loss of {item} depends on a trainable tensor of shape {list(leaf.shape)} that is not in the "
+                "slot, so its gradient would be lost. Detach it."
             )
         pending.extend(parent for parent, _ in node.next_functions)

@@ -17,6 +17,7 @@ class Peers:
 
     def __init__(self, engine: Engine, rank: int, size: int, local_ranks: int) -> None:
         self._engine, self._rank, self._size, self.local_ranks = engine, rank, size, local_ranks
+        self.fault: MeshError | None = None
         # Outcomes are in host memory, so they travel on gloo whatever the engine uses.
         self._group = dist.new_group(backend="gloo") if size > 1 else None
 
@@ -26,6 +27,8 @@ class Peers:
             dist.destroy_process_group(self._group)
 
     def call(self, command: Callable[..., T], *arguments: Any, each: Sequence[Any] | None = None) -> list[T]:
+        if self.fault:
+            raise self.fault
         own = () if each is None else (each[self._rank],)
         return results(self._exchange(self._outcome(lambda: command(self._engine, *arguments, *own))))
 
@@ -51,7 +54,8 @@ class Peers:
         except Error as error:
             return error
         except Exception as error:
-            raise MeshError(f"Rank {self._rank} failed where the other ranks cannot follow: {error!r}") from error
+            self.fault = MeshError(f"Rank {self._rank} failed where the other ranks cannot follow: {error!r}")
+            raise self.fault from error
 
     def _exchange(self, value: T) -> list[T]:
         values = [value] * self._size
@@ -59,5 +63,6 @@ class Peers:
             try:
                 dist.all_gather_object(values, value, group=self._group)
             except RuntimeError as error:
-                raise MeshError(f"Rank {self._rank} lost contact with another rank: {error}") from error
+                self.fault = MeshError(f"Rank {self._rank} lost contact with another rank: {error}")
+                raise self.fault from error
         return values

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from rankmesh.spec.errors import Error
+from rankmesh.spec.errors import Error, MeshError
 
 T = TypeVar("T")
 Job = Callable[[], T]  # a call that has been checked and planned, and must run in its turn
@@ -11,9 +11,10 @@ Job = Callable[[], T]  # a call that has been checked and planned, and must run 
 
 class Ranks(Protocol):
     local_ranks: int  # on each host
+    fault: MeshError | None  # once set, every call fails with it
 
     def call(self, command: Callable[..., T], *arguments: Any, each: Sequence[Any] | None = None) -> list[T]:
-        """Run an Engine method on every rank, with `each[rank]` as a last argument. Raises the first rank's rm.Error."""
+        """Run an Engine method on every rank, with `each[rank]` as a last argument. Raises the first rm.Error."""
 
     def call_beside(self, command: Callable[..., T], *arguments: Any) -> list[T]:
         """The same, without waiting for the commands that are running."""

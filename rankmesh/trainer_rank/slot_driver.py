@@ -47,8 +47,8 @@ class SlotDriver:
             slot.has_gradients = True
             try:
                 return run()
-            except Error as error:
-                slot.failure = error
+            except BaseException as error:  # Ctrl-C in a notebook leaves half a batch's gradient too
+                slot.failure = error if isinstance(error, Error) else StepError(repr(error))
                 raise
 
         return job
@@ -188,6 +188,8 @@ class SlotDriver:
             )
 
     def _check_sound(self) -> None:
+        if self._ranks.fault:
+            raise self._ranks.fault
         if failure := self.record.failure:
             cause = str(failure).splitlines()[0]
             raise StepError(

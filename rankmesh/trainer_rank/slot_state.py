@@ -61,7 +61,7 @@ class SlotState:
         ]
 
     def optim_step(self, adam: Adam, grad_scale: float, update: int) -> OptimResult:
-        """`update` counts this one among those not skipped. Every element has one owner, so it counts once. Collective."""
+        """`update` numbers the steps not skipped. An element has one owner, so the norm counts it once. Collective."""
         squares = torch.zeros(1, dtype=torch.float64, device=self._model.device)
         for bucket in self.buckets:
             for chunk in bucket.summed_gradient().mul_(grad_scale).split(_CHUNK):

@@ -109,7 +109,7 @@ class PlainAttention:
 
 
 def _score_tiles(q_QHD: Tensor, k_KGD: Tensor, causal: bool) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """For each tile: its queries' range, those queries scaled, and their scores for the keys up to the last one seen."""
+    """For each tile: its range, its queries scaled, and their scores for the keys up to the last one seen."""
     (queries, heads, size), (keys, groups, _) = q_QHD.shape, k_KGD.shape
     k_GDK = k_KGD.float().permute(1, 2, 0)
     step = max(_TILE_SCORES // (heads * keys), 16)

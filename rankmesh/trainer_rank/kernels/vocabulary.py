@@ -7,6 +7,7 @@ R: rows, H: hidden size, V: this rank's vocabulary, C: a chunk of it, N: targets
 import math
 from collections.abc import Iterator
 from functools import reduce
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -80,7 +81,7 @@ def _within(tokens_N: Tensor, chunks: list[slice], vocabulary: int) -> Iterator[
     edges = torch.searchsorted(
         ordered_N, tokens_N.new_tensor([*(chunk.start for chunk in chunks), vocabulary])
     ).tolist()
-    return (order_N[start:stop] for start, stop in zip(edges, edges[1:], strict=False))
+    return (order_N[start:stop] for start, stop in pairwise(edges))
 
 
 class _Score(torch.autograd.Function):

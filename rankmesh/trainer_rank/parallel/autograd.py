@@ -1,7 +1,7 @@
 """Collectives with gradients.
 
 One convention holds throughout the model: where several ranks have the same tensor, its gradient is the sum of theirs.
-So the backward of a gather is a sum-and-scatter, and replicated weights are summed over their holders, once, at the end.
+So the backward of a gather is a sum-and-scatter, and a replicated weight's gradient is summed once, at the end.
 """
 
 from collections.abc import Callable, Sequence

@@ -43,7 +43,7 @@ class Group(msgspec.Struct, frozen=True):
         if self.size == 1:
             whole.copy_(rows)
         elif whole.numel():
-            dist.all_gather_into_tensor(whole, rows, group=self.handle)
+            dist.all_gather_single(whole, rows, group=self.handle)
 
     def sum_and_scatter(self, whole: Tensor, sizes: Sequence[int]) -> Tensor:
         """This member's `sizes[index]` rows of the sum over members."""
@@ -54,7 +54,7 @@ class Group(msgspec.Struct, frozen=True):
             return self.exchange(whole, sizes, [own] * self.size).view(self.size, own, *whole.shape[1:]).sum(0)
         rows = whole.new_empty(own, *whole.shape[1:])
         if whole.numel():
-            dist.reduce_scatter_tensor(rows, whole.contiguous(), group=self.handle)
+            dist.reduce_scatter_single(rows, whole.contiguous(), group=self.handle)
         return rows
 
     def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:

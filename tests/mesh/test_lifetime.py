@@ -1,0 +1,109 @@
+"""How a trainer starts, breaks and ends."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import rankmesh as rm
+from rankmesh.mesh.processes import has_ended
+from tests.cases import assert_identical, completions
+
+BATCH = completions(0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"topology": rm.Topology(tp=3)}, "tp=3 does not divide the model's 4 attention heads"),
+        ({"topology": {"dp": 2}}, "must be an rm.Topology"),
+        ({"dtype": "float16"}, "dtype must be"),
+        ({"dtype": "fp8"}, "fp8"),
+        ({"max_tokens": 0}, "max_tokens must be"),
+        ({"recompute": "sometimes"}, "recompute must be"),
+        ({"devices": [63]}, "GPU 63"),
+        ({"devices": "cuda"}, "list of GPU numbers"),
+        ({"hosts": ["127.0.0.1:1"]}, "hosts"),
+        ({"chat_template": "template.jinja"}, "text of a Jinja template"),
+        ({"revision": "main"}, "local folder"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_rank_starts(tiny_model, options, message):
+    before = psutil.Process().children()
+    with pytest.raises(rm.ConfigError, match=message):
+        rm.Trainer(tiny_model(), **options)
+    assert psutil.Process().children() == before
+
+
+def test_a_dead_rank_fails_every_pending_call_and_a_restart_recovers(tiny_model, tmp_path):
+    with rm.Trainer(tiny_model(), topology=rm.Topology(dp=2)) as trainer:
+        slot = trainer.lora("policy")
+        slot.save(tmp_path).result()
+        weights, processes = slot.weights().result(), [psutil.Process(rank.pid) for rank in trainer.ranks()]
+        victim = processes[1].pid
+
+        def loss(sample, output):
+            if os.getpid() == victim:
+                os.kill(victim, signal.SIGKILL)
+            return output.logprobs.sum()
+
+        for call in [slot.forward_backward(BATCH, loss), slot.forward(BATCH), slot.optim_step(rm.Adam(1e-3))]:
+            with pytest.raises(rm.MeshError, match=r"rank 1 on .* has died"):
+                call.result(timeout=60)
+        with pytest.raises(rm.MeshError):
+            trainer.lora("another")
+
+        trainer.restart(rm.Topology())
+        assert not any(process.is_running() for process in processes)
+        with pytest.raises(rm.ConfigError, match="restarted"):
+            slot.forward(BATCH)
+        assert_identical(trainer.load(tmp_path).weights().result(), weights)
+        assert len(trainer.ranks()) == 1
+
+
+def test_closing_finishes_pending_calls_and_raises_a_failure_that_nobody_read(tiny_model, tmp_path):
+    trainer = rm.Trainer(tiny_model())
+    slot, process = trainer.lora("policy"), psutil.Process(trainer.ranks()[0].pid)
+    slot.evaluate(BATCH, lambda sample, output: [][0]).exception()
+    slot.evaluate(BATCH, lambda sample, output: 1 / 0)
+    saved = slot.save(tmp_path)
+    with pytest.raises(rm.StepError, match="ZeroDivisionError"):
+        trainer.close()
+    assert saved.done()
+    assert rm.Checkpoint.open(tmp_path).step == 0
+    assert not process.is_running()
+    trainer.close()
+    with pytest.raises(rm.ConfigError, match="closed"):
+        slot.forward(BATCH)
+
+
+UNGUARDED = """
+import sys, time
+import rankmesh as rm
+
+trainer = rm.Trainer(sys.argv[1])
+slot = trainer.lora("policy")
+print(trainer.ranks()[0].pid, flush=True)
+seconds = float(sys.argv[3])
+slot.evaluate([rm.Sample([1], [2])], lambda sample, output: time.sleep(seconds) or output.logprobs.sum())
+slot.save(sys.argv[2])
+"""
+
+
+@pytest.mark.parametrize("killed", [False, True], ids=["exits", "killed"])
+def test_ranks_end_with_their_controller(tiny_model, tmp_path, killed):
+    arguments = [sys.executable, "-c", UNGUARDED, tiny_model(), tmp_path, "600" if killed else "0.5"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as controller:
+        rank = psutil.Process(int(controller.stdout.readline()))
+        if killed:
+            controller.kill()
+        assert controller.wait(60) == (-signal.SIGKILL if killed else 0)
+    deadline = time.monotonic() + 30
+    while not has_ended(rank) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert has_ended(rank)
+    assert (tmp_path / "manifest.json").exists() != killed

@@ -1,0 +1,66 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rankmesh import ConfigError
+from rankmesh.spec.families import read_shape
+from rankmesh.spec.lora import lora_for
+from tests.models import SIZES, VARIANTS
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_keys_that_a_config_leaves_out_have_the_defaults_of_transformers(family):
+    sizes = {
+        "vocab_size": 9,
+        "hidden_size": 128,
+        "intermediate_size": 8,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 64,
+    }
+    complete = AutoConfig.for_model(family, **sizes).to_dict()
+    assert read_shape({"model_type": family, **sizes}, "") == read_shape(complete, "")
+
+
+@pytest.mark.parametrize("variant", ["llama", "llama-bias", "qwen2", "qwen3"])
+def test_a_shape_lists_the_tensors_of_transformers(variant):
+    family, settings = VARIANTS[variant]
+    config = AutoConfig.for_model(family, **(SIZES | settings))
+    with torch.device("meta"):
+        expected = {name: tuple(p.shape) for name, p in AutoModelForCausalLM.from_config(config).named_parameters()}
+    assert read_shape(config.to_dict(), "").tensors() == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8}, "sliding_window=8"),
+        ({"model_type": "qwen3", "layer_types": ["sliding_attention"]}, "sliding_window"),
+        ({"sliding_window": 8}, "sliding_window=8"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"attention_dropout": 0.1}, "attention_dropout"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type='longrope'"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "lacks low_freq_factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "auto_map"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads=3"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+    ],
+)
+def test_a_feature_that_the_engine_lacks_is_refused_by_name(change, named):
+    with pytest.raises(ConfigError, match=f"^my-model: .*{named}"):
+        read_shape({"model_type": "llama", **SIZES, **change}, "my-model")
+
+
+def test_a_window_that_is_switched_off_is_no_window():
+    config = {"model_type": "qwen2", **SIZES}
+    assert read_shape(config | {"use_sliding_window": False, "sliding_window": 8}, "") == read_shape(config, "")
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "lm_head"], []])
+def test_lora_targets_that_cannot_work_list_those_that_can(targets):
+    with pytest.raises(ConfigError, match="Choose from q_proj, k_proj"):
+        lora_for(read_shape({"model_type": "llama", **SIZES}, ""), 4, 8, targets)

@@ -1,0 +1,69 @@
+import itertools
+import logging
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import rankmesh as rm
+from rankmesh.packing.forest import build_forest
+from rankmesh.packing.thd import attention_blocks
+from rankmesh.trainer_rank.kernels import attention
+from rankmesh.trainer_rank.kernels.attention import CpuFlashAttention, PlainAttention, tree_attention
+from rankmesh.trainer_rank.kernels.selection import select_kernels
+from rankmesh.trainer_rank.parallel.group import Group
+from tests.cases import assert_close
+from tests.forests import random_sequences
+from tests.models import save_tiny_model
+
+
+@pytest.mark.parametrize("kernel", [PlainAttention(), CpuFlashAttention()], ids=["plain", "flash"])
+def test_tree_attention_equals_attention_under_the_dense_mask(kernel, monkeypatch):
+    monkeypatch.setattr(attention, "_TILE_SCORES", 1)  # many tiles
+    for depth, groups in itertools.product(range(4), (1, 2, 4)):
+        sequences = random_sequences(np.random.default_rng(depth), depth, longest_node=40)
+        forest = build_forest(list(map(np.array, sequences)))
+        size = len(forest.tokens)
+        mask = torch.zeros(size, size, dtype=torch.bool)
+        for rows in forest.rows:
+            mask[np.ix_(rows, rows)] |= torch.ones(len(rows), len(rows), dtype=torch.bool).tril()
+        inputs = [torch.randn(size, heads, 8, requires_grad=True) for heads in (4, groups, groups)]
+        gradient = torch.randn(size, 4, 8)
+        dense = [tensor.transpose(0, 1) for tensor in inputs]
+        expected = torch.nn.functional.scaled_dot_product_attention(*dense, mask, enable_gqa=True).transpose(0, 1)
+        actual = tree_attention(*inputs, attention_blocks(forest, np.arange(size)), kernel)
+        results = [dict(enumerate([out, *torch.autograd.grad(out, inputs, gradient)])) for out in (actual, expected)]
+        assert_close(*results, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(
+    "broken", [lambda *arguments: 1 / 0, lambda self, grad, q, k, v, *rest: (q, k, v)], ids=["raises", "wrong"]
+)
+def test_a_fast_kernel_that_fails_its_check_is_replaced_with_one_line(monkeypatch, caplog, broken):
+    assert isinstance(select_kernels(torch.device("cpu"), torch.float32, Group()).attention, CpuFlashAttention)
+    monkeypatch.setattr(CpuFlashAttention, "backward", broken)
+    with caplog.at_level(logging.WARNING):
+        assert isinstance(select_kernels(torch.device("cpu"), torch.float32, Group()).attention, PlainAttention)
+    (record,) = caplog.records
+    assert "flash attention failed its check" in record.getMessage()
+
+
+def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(tmp_path):
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+            result = operation(*arguments, **(keywords or {}))
+            for tensor in result if isinstance(result, tuple) else [result]:
+                Largest.elements = max(Largest.elements, tensor.numel() if isinstance(tensor, torch.Tensor) else 0)
+            return result
+
+    tokens, vocab = 6000, 8000
+    folder = save_tiny_model(tmp_path, vocab_size=vocab, num_hidden_layers=1)
+    samples = [rm.Sample.from_completion([1] * 1000, [leaf] * 1000, entropy=True) for leaf in range(2, 7)]
+    with rm.TrainerRank(folder) as rank:
+        slot = rank.lora("policy")
+        with Largest():
+            assert slot.forward_backward(samples).packed_tokens == tokens
+    assert 0 < Largest.elements < tokens * tokens / 8
