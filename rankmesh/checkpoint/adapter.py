@@ -171,10 +171,12 @@ def _read_tensors(store: Store) -> dict[str, StoredTensor]:
                 "Load it with PEFT and save it again."
             )
         raise ConfigError(f"{ADAPTER_WEIGHTS} is missing.")
+
+    def read(start: int, stop: int) -> bytes:
+        return store.read_ranges([(ADAPTER_WEIGHTS, start, stop)])[0] or b""
+
     try:
-        tensors = read_header(
-            ADAPTER_WEIGHTS, size, lambda *span: store.read_ranges([(ADAPTER_WEIGHTS, *span)])[0] or b""
-        )
+        tensors = read_header(ADAPTER_WEIGHTS, size, read)
     except BadTensorFile as error:
         raise ConfigError(f"{ADAPTER_WEIGHTS} {error}. Download or save it again.") from None
     return {name.removeprefix(PEFT_PREFIX): tensor for name, tensor in tensors.items()}

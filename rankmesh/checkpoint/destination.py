@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 import msgspec
@@ -48,7 +49,8 @@ class Destination:
         self._check_claim()
         if not self._store.create(self._last, data):
             raise CheckpointError(f"{self._last} appeared in {self.url} during the export. Export to a new folder.")
-        self._store.remove(MARKER)
+        with suppress(CheckpointError):  # beside the last file it claims nothing
+            self._store.remove(MARKER)
         return self.url
 
     def _check_claim(self) -> None:

@@ -92,11 +92,10 @@ def _download(name: str, commit: str, patterns: Sequence[str], quiet: bool) -> N
 
 
 def _no_bar() -> Any:
-    from tqdm import tqdm
+    from huggingface_hub.utils.tqdm import tqdm
 
     class NoBar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            options.pop("name", None)
             super().__init__(*arguments, **options | {"disable": True})
 
     return NoBar

@@ -194,6 +194,7 @@ def _equal(folder: str, a: StoredTensor, b: StoredTensor) -> bool:
     whole = Box.whole(a.shape)
     for first in range(0, whole.size, _ELEMENTS_AT_ONCE):
         for box in whole.flat_range(first, min(first + _ELEMENTS_AT_ONCE, whole.size)):
-            if not np.array_equal(*(_read_box(folder, tensor, box).astype(np.float32) for tensor in (a, b))):
+            ours, theirs = (_read_box(folder, tensor, box).astype(np.float32) for tensor in (a, b))
+            if not np.array_equal(ours, theirs):
                 return False
     return True

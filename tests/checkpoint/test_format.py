@@ -1,0 +1,141 @@
+"""Pins format version 1, with a committed checkpoint and a second reader that follows docs/checkpoint-format.md."""
+
+import base64
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from blake3 import blake3
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from safetensors.numpy import load_file
+
+from rankmesh import Checkpoint, CheckpointError
+from rankmesh.checkpoint import keys
+from tests.checkpoint.saves import assert_holds, make_contents, save
+
+FIXTURE = Path(__file__).parent / "version-1"
+
+
+def read_as_documented(folder):
+    data = (folder / "manifest.json").read_bytes()
+    envelope, body = json.loads(data), data.partition(b'"manifest":')[2][:-2]
+    key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(envelope["signer"].removeprefix("ed25519:")))
+    key.verify(bytes.fromhex(envelope["signature"]), b"rankmesh-checkpoint-1\n" + body)
+    manifest = json.loads(body)
+    attempt, tensors = folder / "shards" / manifest["attempt"], {}
+    for number, index in enumerate(manifest["indexes"]):
+        text = (attempt / f"index-{number:05d}.json").read_bytes()
+        assert {"size": len(text), "blake3": blake3(text).hexdigest()} == index["file"]
+        for name, tensor in json.loads(text).items():
+            tensors[name] = np.full(tensor["shape"], np.nan, np.float32)
+            for stored in tensor["boxes"]:
+                read_box(attempt / f"rank-{stored['rank']:05d}.safetensors", stored, tensors[name])
+    return tensors
+
+
+def read_box(shard, stored, whole):
+    axes = [
+        [slice(first, min(first + edge, start + length)) for first in range(start, start + length, edge)]
+        for start, length, edge in zip(*stored["box"], stored["tile"], strict=True)
+    ]
+    digests = base64.b64decode(stored["digests"])
+    with open(shard, "rb") as stream:
+        stream.seek(stored["offset"])
+        for number, place in enumerate(itertools.product(*axes)):
+            data = stream.read(whole[place].nbytes)
+            assert blake3(data).digest() == digests[32 * number :][:32]
+            whole[place] = np.frombuffer(data, "<f4").reshape(whole[place].shape)
+
+
+def test_other_readers_get_the_saved_values(tmp_path):
+    values = save(tmp_path, make_contents(lora=None, vocab=901, hidden=150))
+    np.testing.assert_equal(read_as_documented(tmp_path), values)
+    count = 0
+    for shard in tmp_path.rglob("*.safetensors"):
+        for entry, tile in load_file(shard).items():
+            name, _, place = entry[:-1].partition("[")
+            slices = tuple(slice(*map(int, span.split(":"))) for span in place.split(","))
+            np.testing.assert_array_equal(tile, values[name][slices])
+            count += tile.size
+    assert count == sum(whole.size for whole in values.values())
+
+
+def test_a_version_1_checkpoint_still_opens(monkeypatch):
+    monkeypatch.setenv("RANKMESH_TRUSTED_KEYS", (FIXTURE / "public-key").read_text())
+    checkpoint = Checkpoint.open(FIXTURE / "step-000003")
+    checkpoint.verify()
+    assert (checkpoint.step, checkpoint.extra, checkpoint.contents.updates) == (3, {"cursor": 96}, 2)
+    expected = {
+        f"{group}/model.layers.0.self_attn.q_proj.lora_{factor}.weight": np.arange(16, dtype="f4").reshape(shape)
+        + shift
+        for group, shift in [("weights", 0), ("exp_avg", 100), ("exp_avg_sq", 200)]
+        for factor, shape in [("A", (2, 8)), ("B", (8, 2))]
+    }
+    assert checkpoint.contents.tensors().keys() == expected.keys()
+    assert_holds(checkpoint, expected)
+    np.testing.assert_equal(read_as_documented(FIXTURE / "step-000003"), expected)
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"format": "rankmesh-checkpoint", "version": 2, "signers": []}')
+    with pytest.raises(CheckpointError, match=r"format version 2.* Upgrade"):
+        Checkpoint.open(tmp_path)
+
+
+def sign_again(folder, change_manifest=lambda manifest: None, change_tensor=lambda tensor: None):
+    """What a faulty writer with a trusted key could publish."""
+    envelope = json.loads((folder / "manifest.json").read_bytes())
+    manifest = envelope["manifest"]
+    path = folder / "shards" / manifest["attempt"] / "index-00000.json"
+    index = json.loads(path.read_bytes())
+    change_tensor(next(iter(index.values())))
+    path.write_bytes(data := json.dumps(index).encode())
+    manifest["indexes"][0]["file"] = {"size": len(data), "blake3": blake3(data).hexdigest()}
+    change_manifest(manifest)
+    key, compact = keys.signing_key(), json.JSONEncoder(separators=(",", ":")).encode
+    envelope |= {"signer": key.public, "signature": key.sign(b"rankmesh-checkpoint-1\n" + compact(manifest).encode())}
+    (folder / "manifest.json").write_text(compact(envelope) + "\n")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = shutil.copytree(FIXTURE / "step-000003", tmp_path / "copy")
+    sign_again(folder, lambda manifest: manifest.update(added_later=1))
+    Checkpoint.open(folder).verify()
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda manifest: manifest.update(attempt="../../other"), r"\$.attempt"),
+        (lambda manifest: manifest["indexes"][0]["file"].update(size=1 << 40), "size"),
+        (lambda manifest: manifest["contents"]["base"]["shape"].update(layers=10**12), "layers"),
+        (lambda manifest: manifest["contents"].update(updates=0), "not those that its settings call for"),
+    ],
+)
+def test_a_signed_manifest_is_still_checked(folder, change, words):
+    sign_again(folder, change_manifest=change)
+    with pytest.raises(CheckpointError, match=words):
+        Checkpoint.open(folder).verify()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda tensor: tensor["boxes"].pop(), "is missing"),
+        (lambda tensor: tensor["boxes"][0].update(rank="../x"), "cannot be understood"),
+        (lambda tensor: tensor["boxes"][0].update(tile=[0, 1]), "tiles of shape"),
+        (lambda tensor: tensor["boxes"][0].update(tile=[10**6, 10**6]), "tiles of shape"),
+        (lambda tensor: tensor["boxes"][0].update(tile=[1, 1]), "one digest a tile"),
+        (lambda tensor: tensor["boxes"][0].update(offset=1 << 59), "gap or an overlap"),
+        (lambda tensor: tensor.update(shape=[1] * 64), "64 axes"),
+    ],
+)
+def test_a_signed_index_is_still_checked(folder, change, words):
+    sign_again(folder, change_tensor=change)
+    with pytest.raises(CheckpointError, match=words):
+        Checkpoint.open(folder).verify()

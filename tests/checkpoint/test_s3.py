@@ -1,0 +1,120 @@
+"""The same guarantees on a real S3 server, where `minio` is on the PATH."""
+
+import gc
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from fsspec.config import conf
+
+from rankmesh import Checkpoint, CheckpointError, CheckpointNotFound
+from rankmesh.checkpoint.finalize import finalize
+from rankmesh.checkpoint.store import open_store
+from tests.checkpoint.saves import assert_holds, deal, make_contents, make_values, save, write_all
+
+pytestmark = pytest.mark.skipif(not shutil.which("minio"), reason="needs minio (conda-forge's minio-server)")
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    s3fs = pytest.importorskip("s3fs")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    user, password = "rankmesh", secrets.token_hex(16)
+    settings = {
+        "ROOT_USER": user,
+        "ROOT_PASSWORD": password,
+        "UPDATE": "off",
+        "BROWSER": "off",
+        "CALLHOME_ENABLE": "off",
+    }
+    folder = tmp_path_factory.mktemp("minio")
+    server = subprocess.Popen(
+        ["minio", "server", folder / "data", "--address", address, "--certs-dir", folder / "certs"],
+        env=os.environ | {f"MINIO_{name}": value for name, value in settings.items()},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        wait_until_ready(address)
+        options = {"endpoint_url": f"http://{address}", "key": user, "secret": password}
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(conf, "s3", options)
+            filesystem = s3fs.S3FileSystem(use_listings_cache=False)
+            filesystem.mkdir("bucket")
+            yield filesystem
+    finally:
+        server.kill()
+        server.wait()
+
+
+def wait_until_ready(address):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for _ in range(300):
+        try:
+            return direct.open(f"http://{address}/minio/health/cluster", timeout=5).close()
+        except OSError:
+            time.sleep(0.1)
+    pytest.fail("minio did not start")
+
+
+def test_a_run_is_saved_resumed_and_verified(s3):
+    with pytest.raises(CheckpointNotFound):
+        Checkpoint.open("s3://bucket/run")
+    save("s3://bucket/run/step-000001", make_contents(1))
+    values = save("s3://bucket/run/step-000002/", make_contents(2, lora=None, hidden=256, intermediate=300), seed=1)
+    checkpoint = Checkpoint.open("s3://bucket/run")
+    assert checkpoint.url == "s3://bucket/run/step-000002"
+    assert_holds(checkpoint, values)
+    checkpoint.verify()
+
+
+def test_of_racing_saves_one_wins_and_the_others_leave_nothing(s3):
+    contents = make_contents()
+    saves = [write_all("s3://bucket/race", deal(make_values(contents, seed))) for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        futures = [pool.submit(finalize, attempt, contents, receipts) for attempt, receipts in saves]
+    [winner] = [seed for seed, future in enumerate(futures) if future.exception() is None]
+    assert all("already holds" in str(future.exception()) for future in futures if future.exception())
+    assert_holds(Checkpoint.open("s3://bucket/race"), make_values(contents, winner))
+    assert list(open_store("s3://bucket/race/shards").entries()) == [saves[winner][0].id]
+
+
+def test_short_empty_and_missing_objects_read_as_such(s3):
+    s3.pipe({"bucket/short/a": b"0123", "bucket/short/empty": b""})
+    ranges = [("a", 2, 9), ("a", 7, 9), ("a", 1, 1), ("empty", 0, 9), ("gone", 0, 9)]
+    assert open_store("s3://bucket/short").read_ranges(ranges) == [b"23", b"", b"", b"", None]
+
+
+@pytest.mark.parametrize("size", [10, 51 << 20])
+def test_a_failed_upload_leaves_neither_an_object_nor_parts(s3, size):
+    def chunks():
+        yield bytes(size)
+        raise OSError("the source failed")
+
+    with pytest.raises(CheckpointError, match="the source failed"):
+        open_store("s3://bucket/failed").write_stream("a", chunks())
+    gc.collect()
+    assert not s3.exists("bucket/failed/a")
+    assert s3.list_multipart_uploads("bucket") == []
+
+
+@pytest.mark.parametrize("url", ["s3://absent", "s3://absent/run"])
+def test_a_missing_bucket_is_not_an_invitation_to_start_afresh(s3, url):
+    for action in (Checkpoint.open, save):
+        with pytest.raises(CheckpointError, match=r"bucket .* does not exist") as caught:
+            action(url)
+        assert not isinstance(caught.value, CheckpointNotFound)
+
+
+def test_wrong_credentials_are_not_an_invitation_to_start_afresh(s3, monkeypatch):
+    monkeypatch.setitem(conf["s3"], "secret", "mistyped")
+    with pytest.raises(CheckpointError, match="credentials") as caught:
+        Checkpoint.open("s3://bucket/run")
+    assert not isinstance(caught.value, CheckpointNotFound)
