@@ -10,9 +10,10 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
-    """No test reads or writes the user's keys."""
+    """No test reads or writes the user's keys or cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RANKMESH_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("RANKMESH_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("RANKMESH_SIGNING_KEY", raising=False)
         patch.delenv("RANKMESH_TRUSTED_KEYS", raising=False)
         yield

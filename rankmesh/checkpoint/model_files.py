@@ -69,10 +69,15 @@ def download_config(name: str, revision: str | None) -> Path:
             ) from None
 
 
-def download_rest(name: str, snapshot: Path) -> None:
-    """Complete a folder from `download_config`. Other formats of the same weights are left on the Hub."""
+def download_small(name: str, snapshot: Path) -> None:
+    """Add all but the weights to a folder from `download_config`."""
     small = (*TOKENIZER_FILES, CHAT_TEMPLATE, f"{MORE_TEMPLATES}/*.jinja", GENERATION_CONFIG, WEIGHTS_INDEX)
     _download(name, snapshot.name, small, quiet=True)
+
+
+def download_rest(name: str, snapshot: Path) -> None:
+    """Complete a folder from `download_config`. Other formats of the same weights are left on the Hub."""
+    download_small(name, snapshot)
     if missing := [file for file in weight_files(snapshot) if not (snapshot / file).exists()]:
         _download(name, snapshot.name, missing, quiet=False)
 

@@ -89,6 +89,14 @@ def open_model(model: str | os.PathLike[str], revision: str | None = None) -> Mo
     return ModelFolder(name, commit, str(folder), shape, stored, tuple(FileStamp.of(folder / file) for file in files))
 
 
+def open_model_text(model: str, revision: str | None) -> tuple[str, ModelShape]:
+    """For commands with no use for the weights: a local folder with the tokenizer, and the model's shape."""
+    name, commit, folder, shape = _open_config(model, revision)
+    if commit is not None:
+        model_files.download_small(name, folder)
+    return str(folder), shape
+
+
 def some_of(names: Collection[str]) -> str:
     """For messages: the first name, and how many others there are."""
     return next(iter(names)) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -11,12 +11,12 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.text import Text
 
+from rankmesh.checkpoint.model_folder import open_model_text
 from rankmesh.cli.console import plain_console, print_json
 from rankmesh.cli.flags import DataFlags, Json, Model, Revision
 from rankmesh.packing.forest import shared_tokens
 from rankmesh.pipeline.data_options import DataOptions
 from rankmesh.pipeline.dataset import DataLoader, Dataset, count
-from rankmesh.pipeline.model_text import open_model_text
 from rankmesh.spec.errors import ConfigError
 from rankmesh.spec.options import whole_number
 from rankmesh.spec.sample import IGNORE, Sample, scored_count

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -36,9 +37,12 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     logging.basicConfig(format="%(message)s")
+    logging.getLogger("rankmesh.mesh.calls").disabled = True  # the commands read every failure, and print it once
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
     except BrokenPipeError:  # as in `rankmesh data ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1

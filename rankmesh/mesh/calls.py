@@ -13,7 +13,7 @@ from weakref import WeakSet, ref
 from rankmesh.spec.errors import Error
 from rankmesh.trainer_rank.ranks import Job
 
-log = logging.getLogger("rankmesh")
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SAVES_IN_FLIGHT = 2  # each holds a copy of a slot's state

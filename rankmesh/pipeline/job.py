@@ -6,6 +6,7 @@ from datetime import datetime
 import msgspec
 
 from rankmesh.checkpoint.destination import MARKER
+from rankmesh.checkpoint.keys import signing_key
 from rankmesh.checkpoint.model_folder import ModelFolder
 from rankmesh.checkpoint.reader import Checkpoint
 from rankmesh.checkpoint.store import Store, open_store
@@ -95,6 +96,7 @@ def prepare(model: ModelFolder, data: str, options: DataOptions, recipe: Recipe,
     checkpoint, before = find_run(out) or (None, None)
     if checkpoint is None:
         _check_writable("--out", out)  # now, as reading the data may take minutes
+    signing_key()  # or an unusable one would show only at the first save
     started = before.started if before else datetime.now()
     loader = DataLoader(model.path, model.shape, options, started)
     dataset = loader.load(data)

@@ -25,7 +25,7 @@ def onednn_matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
 
 
 def onednn_is_faster(device: torch.device, dtype: torch.dtype) -> bool:
-    """torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors.
+    """torch sends float32 products to MKL, which is the slower of the two on AMD processors with AVX-512.
 
     Decided from the processor and not by a timing, so that a machine always rounds the same way.
     """
