@@ -76,7 +76,7 @@ class CallQueue:
         self._room_to_save = threading.Semaphore(_SAVES_IN_FLIGHT)
         self._known: WeakSet[BaseException] = WeakSet()
         self._unread: list[BaseException] = []
-        # Saves use executors, which stop taking work before `atexit` handlers run. Only this private hook comes earlier.
+        # Saves use executors, which stop before `atexit` handlers run. Only this private hook comes earlier.
         threading._register_atexit(_finish_calls, ref(self))  # type: ignore[attr-defined]
 
     def submit(self, job: Job[T]) -> Call[T]:

@@ -4,9 +4,9 @@ from datetime import datetime
 import pytest
 
 from rankmesh import ConfigError, DataError
+from rankmesh.checkpoint.model_folder import open_model_text
 from rankmesh.pipeline.data_options import DataOptions
 from rankmesh.pipeline.dataset import DataLoader
-from rankmesh.pipeline.model_text import open_model_text
 from tests.pipeline.chat_models import QWEN3, marked, save_chat_model
 from tests.pipeline.test_files import table
 
