@@ -8,6 +8,10 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--whole-matrix", action="store_true", help="run every topology, and not a covering subset")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     """No test reads or writes the user's keys or cache."""
@@ -38,6 +42,14 @@ def tiny_adapter(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def adapter_by_expert(tiny_model, tmp_path_factory):
+    """As `tiny_adapter`, for any family."""
+    from tests.reference import save_adapter_by_expert
+
+    return functools.cache(lambda variant: save_adapter_by_expert(tiny_model(variant), tmp_path_factory.mktemp("lora")))
+
+
+@pytest.fixture(scope="module")
 def world(private_home):
     """`world(size)` is a group of that many processes. After a failure, it is a new one."""
     from tests.world import World

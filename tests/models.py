@@ -1,7 +1,7 @@
 """Tiny random models, made and saved by transformers."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 VOCAB = 101
 
@@ -13,6 +13,34 @@ SIZES = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+}
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 22}
+HYBRID = {
+    "num_hidden_layers": 5,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    # DeltaNet normalizes outputs that can be nearly zero. With larger weights or a smaller epsilon, a random model is
+    # so chaotic that transformers' own float32 gradients are over 1e-4 from its float64 ones.
+    "initializer_range": 0.1,
+    "rms_norm_eps": 1e-3,
+}
+
+THREES = {  # for tp=3 and ep=3, and with layers enough for interleaving on 4 ranks
+    "num_hidden_layers": 9,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 3,
+    "num_experts": 12,
+    "tie_word_embeddings": True,
 }
 
 VARIANTS = {
@@ -45,6 +73,12 @@ VARIANTS = {
         },
     ),
     "qwen3": ("qwen3", {"head_dim": 16}),
+    "deep": ("qwen2", {"num_hidden_layers": 5, "tie_word_embeddings": True, "pad_token_id": 70}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_hidden_layers": 5, "mlp_only_layers": [1], "norm_topk_prob": False}),
+    "qwen3-next": ("qwen3_next", HYBRID | SHARED | {"mlp_only_layers": [2], "attention_bias": True}),
+    "qwen3.5": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | SHARED),
+    "threes": ("qwen3_5_moe_text", HYBRID | SHARED | THREES),
 }
 
 
@@ -53,10 +87,28 @@ def save_tiny_model(folder, variant="llama", *, seed=0, dtype=torch.float32, **c
     family, settings = VARIANTS[variant]
     config = AutoConfig.for_model(family, **(SIZES | settings | changes))
     model = AutoModelForCausalLM.from_config(config)
+    return _save_randomized(model, folder, seed, dtype)
+
+
+def save_multimodal_model(folder, variant, **options):
+    family, settings = VARIANTS[variant]
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    tied = settings.get("tie_word_embeddings", False)
+    config = AutoConfig.for_model(
+        family.removesuffix("_text"), text_config=SIZES | settings, vision_config=vision, tie_word_embeddings=tied
+    )
+    return _save_randomized(AutoModelForImageTextToText.from_config(config), folder, 0, torch.float32, **options)
+
+
+def _save_randomized(model, folder, seed, dtype, **options):
+    spread = model.config.get_text_config().initializer_range
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            parameter.copy_(1 + 0.3 * noise if "norm" in name else 0.2 * noise)
-    model.to(dtype).save_pretrained(folder)
+            if name.endswith("A_log"):  # from heads that forget at once to heads that remember a whole sample
+                parameter.copy_(2 * noise - 2)
+            else:  # a norm starts at 1 or, where it multiplies by 1 + weight, at 0
+                parameter.copy_(parameter + 0.3 * noise if "norm" in name else spread * noise)
+    model.to(dtype).save_pretrained(folder, **options)
     return str(folder)

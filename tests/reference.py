@@ -5,6 +5,7 @@ import types
 import numpy as np
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 
@@ -37,9 +38,12 @@ class Reference:
     def gradients(self):
         return {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.parameters().items()}
 
+    def run(self, **inputs):
+        return self.model(**inputs)
+
     def output(self, sample):
         """The fields of rm.Output, in the graph."""
-        result = self.model(input_ids=torch.tensor(sample.tokens)[None], output_hidden_states=True, use_cache=False)
+        result = self.run(input_ids=torch.tensor(sample.tokens)[None], output_hidden_states=True, use_cache=False)
         logits = result.logits[0]
         logprobs = (logits / sample.temperature).log_softmax(-1)
         picked = None
@@ -59,3 +63,51 @@ class Reference:
     def cross_entropy(self, samples):
         weights = [np.float32(1) if sample.weights is None else sample.weights for sample in samples]
         return sum(-(torch.tensor(w) * self.output(s).logprobs).sum() for s, w in zip(samples, weights, strict=True))
+
+
+def save_adapter_by_expert(model_folder, folder, rank=3, alpha=5):
+    """A random adapter with a pair for every projection in the model's file, and so for each expert."""
+    generator = torch.Generator().manual_seed(1)
+    factors = {}
+    for name, weight in load_file(f"{model_folder}/model.safetensors").items():
+        if "_proj" in name and name.endswith(".weight"):
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            factors[f"{module}.lora_A.weight"] = 0.1 * torch.randn(rank, weight.shape[1], generator=generator)
+            factors[f"{module}.lora_B.weight"] = 0.1 * torch.randn(weight.shape[0], rank, generator=generator)
+    LoraConfig(r=rank, lora_alpha=alpha, target_modules={name.split(".")[-3] for name in factors}).save_pretrained(
+        folder
+    )
+    save_file(factors, f"{folder}/adapter_model.safetensors")
+    return str(folder)
+
+
+class ByExpert(Reference):
+    """Gradients by the names in the files. transformers holds experts fused, so they are joined in the graph."""
+
+    def __init__(self, model_folder, adapter_folder=None):
+        super().__init__(model_folder)
+        self.base, self.factors = load_file(f"{model_folder}/model.safetensors"), {}
+        if adapter_folder:
+            config = LoraConfig.from_pretrained(adapter_folder)
+            self.scale = config.lora_alpha / config.r
+            stored = load_file(f"{adapter_folder}/adapter_model.safetensors")
+            self.factors = {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
+        for tensor in self.parameters().values():
+            tensor.requires_grad_()
+
+    def parameters(self):
+        return self.factors or self.base
+
+    def run(self, **inputs):
+        return torch.func.functional_call(
+            self.model, {name: self._held(name) for name, _ in self.model.named_parameters()}, (), inputs
+        )
+
+    def _held(self, name):
+        if name in self.base:
+            a, b = (self.factors.get(name.replace(".weight", f".lora_{side}.weight")) for side in "AB")
+            return self.base[name] if a is None else self.base[name] + self.scale * b @ a
+        module, _, fused = name.rpartition(".")
+        parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
+        experts = range(self.model.config.num_experts)
+        return torch.stack([torch.cat([self._held(f"{module}.{e}.{part}.weight") for part in parts]) for e in experts])

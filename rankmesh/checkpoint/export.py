@@ -10,15 +10,19 @@ from typing import Any, Literal
 import numpy as np
 
 from rankmesh.checkpoint import model_files
-from rankmesh.checkpoint.adapter import ADAPTER_WEIGHTS, PEFT_PREFIX, adapter_config
+from rankmesh.checkpoint.adapter import ADAPTER_WEIGHTS, PEFT_PREFIX
 from rankmesh.checkpoint.destination import Destination
 from rankmesh.checkpoint.manifest import BaseModel
-from rankmesh.checkpoint.model_folder import ModelFolder
+from rankmesh.checkpoint.model_folder import MULTIMODAL_PREFIX, ModelFolder
+from rankmesh.checkpoint.peft_config import adapter_config
+from rankmesh.checkpoint.peft_experts import as_peft_tensors
 from rankmesh.checkpoint.store import Url, open_store
 from rankmesh.checkpoint.tensor_file import FLOAT_DTYPES, encode_file
 from rankmesh.spec.boxes import Box, Shape
 from rankmesh.spec.errors import CheckpointError, ConfigError
+from rankmesh.spec.families.qwen_hybrid import text_config
 from rankmesh.spec.lora import Lora, factor_names
+from rankmesh.spec.stacks import members, unstacked
 
 FILE_BYTES = 2 << 30
 
@@ -41,9 +45,13 @@ _MODEL_CONFLICTS = (
 )
 
 
-def export_adapter(url: Url, base: BaseModel, lora: Lora, tensors: Mapping[str, np.ndarray]) -> str:
-    """Write a PEFT folder from whole factors under their canonical names, and return its URL."""
-    ordered = _checked(tensors, lora.tensors(base.shape))
+def export_adapter(
+    url: Url, base: BaseModel, lora: Lora, tensors: Mapping[str, np.ndarray], multimodal: bool = False
+) -> str:
+    """Write a PEFT folder from the whole factors that `lora.tensors` lists, and return its URL."""
+    ordered = as_peft_tensors(base.shape, lora, _checked(tensors, lora.tensors(base.shape)))
+    if multimodal:  # such a folder loads as either of two classes, and PEFT skips the names of the other one
+        ordered |= {name.replace("model.", MULTIMODAL_PREFIX, 1): tensor for name, tensor in ordered.items()}
     _refuse_base_model(url, base.name)
     destination = Destination(url, [ADAPTER_WEIGHTS, model_files.ADAPTER_CONFIG], _ADAPTER_CONFLICTS)
     destination.write(ADAPTER_WEIGHTS, encode_file({PEFT_PREFIX + name: ordered[name] for name in ordered}, "F32"))
@@ -68,14 +76,17 @@ class ModelExport:
         self._dtype = _STORED_AS[dtype]
         self._shapes = folder.shape.tensors()
         sizes = {name: math.prod(shape) * FLOAT_DTYPES[self._dtype].itemsize for name, shape in self._shapes.items()}
-        self.files = _split(sizes, file_bytes)  # the canonical names in each safetensors file
+        self.files = _split(sizes, file_bytes)  # the tensors of each safetensors file, experts stacked
         count = len(self.files)
         self._file_names = [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)]
         self._small_files = _text_files(folder, chat_template)
         if count == 1:
             self._file_names = [model_files.WEIGHTS]
         else:
-            where = {name: file for file, group in zip(self._file_names, self.files, strict=True) for name in group}
+            files = zip(self._file_names, self.files, strict=True)
+            where = {
+                part: file for file, names in files for name in names for part in members(name, self._shapes[name])
+            }
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
             self._small_files[model_files.WEIGHTS_INDEX] = _json(index)
         self._config = _config(folder, dtype)
@@ -88,7 +99,7 @@ class ModelExport:
     def write(self, index: int, tensors: Mapping[str, np.ndarray]) -> None:
         """`tensors` holds the whole tensors named in `files[index]`, in any floating-point type."""
         ordered = _checked(tensors, {name: self._shapes[name] for name in self.files[index]})
-        self._destination.write(self._file_names[index], encode_file(ordered, self._dtype))
+        self._destination.write(self._file_names[index], encode_file(unstacked(ordered), self._dtype))
         self._unwritten.discard(index)
 
     def finish(self) -> str:
@@ -107,9 +118,9 @@ def merged(
 ) -> dict[str, np.ndarray]:
     """These weights of the base model with the adapter added, in float32."""
     factors = {f"{one.module}.weight": factor_names(one.module) for one in lora.projections(folder.shape)}
-    weights = {}
+    shapes, weights = folder.shape.tensors(), {}
     for name in names:
-        weights[name] = folder.read(name, Box.whole(folder.stored[name].shape)).astype(np.float32, copy=False)
+        weights[name] = folder.read(name, Box.whole(shapes[name])).astype(np.float32, copy=False)
         if name in factors:
             a_RI, b_OR = (np.asarray(adapter[factor], np.float32) for factor in factors[name])
             weights[name] += (b_OR @ a_RI) * np.float32(lora.scale)
@@ -162,6 +173,11 @@ def _text_files(folder: ModelFolder, chat_template: str | None) -> dict[str, byt
 
 def _config(folder: ModelFolder, dtype: str) -> bytes:
     config = model_files.read_json(Path(folder.path, model_files.CONFIG))
+    if "text_config" in config:  # only the language model is exported
+        architectures = [
+            name.replace("ConditionalGeneration", "CausalLM") for name in config.get("architectures") or ()
+        ]
+        config = {**text_config(config), "model_type": f"{folder.shape.family}_text", "architectures": architectures}
     config.pop("_name_or_path", None)
     # Older versions of transformers, and servers built on them, read the second key.
     return _json(config | {"dtype": dtype, "torch_dtype": dtype})

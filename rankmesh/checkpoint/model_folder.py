@@ -15,9 +15,14 @@ from rankmesh.spec.boxes import Box
 from rankmesh.spec.errors import ConfigError
 from rankmesh.spec.families import read_shape
 from rankmesh.spec.shape import EMBEDDING, HEAD, ModelShape
+from rankmesh.spec.stacks import FUSED, is_stacked, member, unstacked_shapes
+
+MULTIMODAL_PREFIX = "model.language_model."  # where a text-only model has "model."
 
 # Older versions of transformers saved these, and all versions compute them from the config.
 _DERIVED_BUFFERS = (".inv_freq", ".original_inv_freq", ".cos_cached", ".sin_cached", ".position_ids")
+# A vision tower, and extra layers for speculative decoding. Text never passes through either.
+_BESIDE_THE_MODEL = ("model.visual.", "visual.", "mtp.")
 _ELEMENTS_AT_ONCE = 1 << 22
 
 
@@ -47,8 +52,14 @@ class ModelFolder(msgspec.Struct, frozen=True):
         return f"ModelFolder({self.name!r}, revision={self.revision!r})"
 
     def read(self, name: str, box: Box) -> np.ndarray:
-        """A fresh, writable array in the stored dtype."""
-        return _read_box(self.path, self.stored[name], box)
+        """A fresh, writable array in the stored dtype. `name` may be that of a stack of experts."""
+        if not is_stacked(name):
+            return _read_box(self.path, self.stored[name], box)
+        inner = Box(box.start[1:], box.shape[1:])
+        return np.stack([self.read(member(name, expert), inner) for expert in range(box.start[0], box.stop[0])])
+
+    def is_multimodal(self) -> bool:
+        return "text_config" in read_json(Path(self.path, model_files.CONFIG))
 
     def chat_template(self) -> str | None:
         """The template that the folder's tokenizer uses by default."""
@@ -155,8 +166,11 @@ def _tensors_in(folder: Path, file: str, model: str) -> dict[str, StoredTensor]:
 
 def _locate(shape: ModelShape, found: Mapping[str, StoredTensor], model: str) -> dict[str, StoredTensor]:
     """The one place that knows how canonical names map to stored ones."""
-    expected = shape.tensors()
-    weights = {name: tensor for name, tensor in found.items() if not name.endswith(_DERIVED_BUFFERS)}
+    expected = unstacked_shapes(shape.tensors())
+    weights: dict[str, StoredTensor] = {}
+    for name, tensor in found.items():
+        if not name.endswith(_DERIVED_BUFFERS) and not name.startswith(_BESIDE_THE_MODEL):
+            weights |= _unfused(text_only_name(name), tensor)
     if shape.tied_head and HEAD in weights:  # a saver may keep either name of a tied pair, or both
         weights.setdefault(EMBEDDING, weights.pop(HEAD))
     for name, tensor in weights.items():
@@ -174,6 +188,26 @@ def _locate(shape: ModelShape, found: Mapping[str, StoredTensor], model: str) ->
         if weights[name].shape != wanted:
             raise ConfigError(f"{model}: {name} has shape {list(weights[name].shape)}, not {list(wanted)}. {mismatch}")
     return {name: weights[name] for name in expected}
+
+
+def text_only_name(name: str) -> str:
+    return name.replace(MULTIMODAL_PREFIX, "model.", 1)
+
+
+def _unfused(name: str, tensor: StoredTensor) -> dict[str, StoredTensor]:
+    """Experts may be stored as transformers holds them in memory. Each one's matrices are then runs of those bytes."""
+    module, _, fused = name.rpartition(".")
+    if not module.endswith(".experts") or fused not in FUSED or len(tensor.shape) != 3 or not tensor.size:
+        return {name: tensor}
+    if tensor.shape[1] % len(FUSED[fused]):
+        return {name: tensor}
+    count, rows, columns = tensor.shape
+    parts = [f"{module}.{expert}.{target}.weight" for expert in range(count) for target in FUSED[fused]]
+    shape, size = (rows // len(FUSED[fused]), columns), tensor.size // len(parts)
+    return {
+        part: StoredTensor(tensor.file, tensor.dtype, shape, tensor.offset + index * size, size)
+        for index, part in enumerate(parts)
+    }
 
 
 def _read_box(folder: str, tensor: StoredTensor, box: Box) -> np.ndarray:

@@ -17,6 +17,7 @@ class RankOptions:
         pp: Pipeline stages.
         cp: Context-parallel ranks.
         ep: Expert-parallel ranks, carved out of the others.
+        virtual_stages: Stages on each pipeline rank, for an interleaved schedule.
         devices: `cpu`, or the GPUs to use, such as 0,1.
         dtype: To compute in. `auto` is bfloat16 on a GPU and float32 on a CPU.
         max_tokens: Packed tokens in one micro-batch. Default: chosen from the memory.
@@ -28,13 +29,14 @@ class RankOptions:
     pp: int | None = None
     cp: int | None = None
     ep: int | None = None
+    virtual_stages: int | None = None
     devices: str | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     max_tokens: int | None = None
     recompute: Literal["auto", "always", "never"] = "auto"
 
     def trainer_keywords(self) -> dict[str, Any]:
-        sizes = {axis: size for axis in ("dp", "tp", "pp", "cp", "ep") if (size := getattr(self, axis)) is not None}
+        sizes = {axis: size for axis in Topology.__struct_fields__ if (size := getattr(self, axis)) is not None}
         return {
             "topology": Topology(**sizes) if sizes else None,
             "devices": self._devices(),

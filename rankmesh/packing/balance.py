@@ -43,23 +43,30 @@ def _running_cost(lineup: Lineup) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([[0.0], np.cumsum(lineup.costs - reopening)]), reopening
 
 
-def _in_runs(lineup: Lineup, replicas: int) -> Deal:
-    """Neighbours stay together, which repeats the fewest prefixes. Bisects on the load."""
-    running, reopening = _running_cost(lineup)
+def even_runs(places: np.ndarray, running: np.ndarray, reopening: np.ndarray, count: int) -> list[np.ndarray]:
+    """At most `count` runs, with the largest as small as possible.
+
+    The run from `i` to `j` takes `running[j] - running[i] + reopening[i]`.
+    """
 
     def cuts_for(load: float) -> list[int]:
         cuts = [0]
-        while cuts[-1] < len(lineup) and len(cuts) <= replicas:
+        while cuts[-1] < len(places) and len(cuts) <= count:
             start = cuts[-1]
             stop = int(np.searchsorted(running, load + running[start] - reopening[start], side="right")) - 1
             cuts.append(max(stop, start + 1))
         return cuts
 
     low, high = 0.0, float(running[-1]) * 1.001
-    for _ in range(30):
+    for _ in range(40):
         middle = (low + high) / 2
-        low, high = (low, middle) if cuts_for(middle)[-1] == len(lineup) else (middle, high)
-    runs = np.split(np.arange(len(lineup)), cuts_for(high)[1:-1])
+        low, high = (low, middle) if cuts_for(middle)[-1] == len(places) else (middle, high)
+    return np.split(places, cuts_for(high)[1:-1])
+
+
+def _in_runs(lineup: Lineup, replicas: int) -> Deal:
+    """Neighbours stay together, which repeats the fewest prefixes."""
+    runs = even_runs(np.arange(len(lineup)), *_running_cost(lineup), replicas)
     return runs + [runs[0][:0]] * (replicas - len(runs))
 
 

@@ -4,7 +4,8 @@ import math
 
 import msgspec
 
-from rankmesh.spec.lora import Lora, trainable_tensors
+from rankmesh.spec.lora import Lora
+from rankmesh.spec.placement import Holders, placements
 from rankmesh.spec.shape import ModelShape
 from rankmesh.spec.topology import Topology
 
@@ -27,15 +28,13 @@ class Capacity(msgspec.Struct, frozen=True):
 
 def capacity(shape: ModelShape, lora: Lora | None, topology: Topology, value_bytes: int, memory_bytes: int) -> Capacity:
     """From a rank's total memory and not from what is free, so that a machine always makes the same plan."""
-    model_ranks = topology.tp * topology.pp
-    frozen = sum(map(math.prod, shape.tensors().values())) if lora else 0
-    trained = sum(map(math.prod, trainable_tensors(shape, lora).values()))
-    state = (frozen + trained) * value_bytes + trained * (4 + 16 / (topology.dp * topology.cp))
-    room = max(_USABLE * memory_bytes - state / model_ranks, 0.02 * memory_bytes)
-
+    room = max(_USABLE * memory_bytes - _state_bytes(shape, lora, topology, value_bytes), 0.02 * memory_bytes)
     # A pipeline rank has 1 / pp of the layers, and up to pp micro-batches in flight.
-    projections = shape.all_projections()
-    layer = sum(1.25 * projection.outputs + 0.5 * projection.inputs for projection in projections) / shape.layers
+    values = sum(shape.visits(one) * (1.25 * one.outputs + 0.5 * one.inputs) for one in shape.all_projections())
+    if delta := shape.delta_net:  # in float32: a dozen values a channel, and a state and five matrices a chunk of 64
+        per_head = 6 * (delta.key_size + delta.value_size) + delta.key_size * delta.value_size / 64 + 5 * 64
+        values += len(delta.layers) * delta.value_heads * per_head * 4 / value_bytes
+    layer = values / shape.layers
     token_ranks = topology.tp * topology.cp
 
     def tokens(values_a_token: float) -> int:
@@ -46,3 +45,13 @@ def capacity(shape: ModelShape, lora: Lora | None, topology: Topology, value_byt
         recomputing=tokens(shape.layers * shape.hidden + 2 * layer),
         enough=_ENOUGH_TOKENS * token_ranks,
     )
+
+
+def _state_bytes(shape: ModelShape, lora: Lora | None, topology: Topology, value_bytes: int) -> float:
+    """Of the first rank, which has the most layers: weights, gradients, and a share of the optimizer's state."""
+    stage = topology.ranks // topology.pp
+    total = sum(math.prod(held.shape) * value_bytes for held in placements(shape, None, topology, 0)) if lora else 0.0
+    for held in placements(shape, lora, topology, 0):
+        holders = stage // (topology.ep if held.holders is Holders.EXPERT else topology.tp)
+        total += math.prod(held.shape) * (value_bytes + 4 + 16 / holders)
+    return total

@@ -4,8 +4,9 @@ from collections import deque
 
 import numpy as np
 
-from rankmesh.packing.balance import deal
+from rankmesh.packing.balance import deal, even_runs
 from rankmesh.packing.lineup import Lineup
+from rankmesh.spec.topology import Topology
 
 Plan = list[list[list[int]]]  # for each replica, for each of its micro-batches, the indexes of its items
 
@@ -13,11 +14,50 @@ Plan = list[list[list[int]]]  # for each replica, for each of its micro-batches,
 _MICRO_BATCH_OVERHEAD = 32
 
 
-def schedule(lineup: Lineup, replicas: int, max_tokens: int) -> Plan:
-    """No micro-batch exceeds `max_tokens` after sharing, provided that no single item does."""
+def schedule(lineup: Lineup, topology: Topology, max_tokens: int) -> Plan:
+    """No micro-batch exceeds `max_tokens` after sharing, provided that no single item does.
+
+    Replicas that share experts get equally many micro-batches. One with too little work gets empty ones.
+    """
+    shares = deal(lineup, topology.dp)
+    runs = [_cut(lineup, places, max_tokens) for places in shares]
+    most = max(map(len, runs))
+    lock_step = (topology.tp * topology.cp) % topology.ep != 0
+    if lock_step or topology.pp > 1:
+        counts = {most, *(max(most, rounds * topology.pp) for rounds in (1, 2, 4, 8) if topology.pp > 1)}
+        options = [[_cut_evenly(lineup, places, count) for places in shares] for count in sorted(counts)]
+        runs = min([runs, *options], key=lambda option: _duration(lineup, option, topology, lock_step))
+    if lock_step:  # the dearest first, so that those which wait for each other are alike
+        runs = [sorted(replica, key=lineup.cost_of, reverse=True) for replica in runs]
+    count = max(map(len, runs)) if lock_step else 0
     return [
-        [lineup.order[run].tolist() for run in _cut(lineup, places, max_tokens)] for places in deal(lineup, replicas)
+        [lineup.order[run].tolist() for run in replica] + [[] for _ in range(len(replica), count)] for replica in runs
     ]
+
+
+def replica_costs(lineup: Lineup, plan: Plan) -> list[float]:
+    place_of = np.argsort(lineup.order)
+    return [sum(lineup.cost_of(place_of[batch]) for batch in replica if batch) for replica in plan]
+
+
+def _duration(lineup: Lineup, runs: list[list[np.ndarray]], topology: Topology, lock_step: bool) -> float:
+    """A pipeline fills and drains at the pace of its dearest micro-batch."""
+    costs = np.zeros((len(runs), max(map(len, runs))))
+    for row, replica in zip(costs, runs, strict=True):
+        row[: len(replica)] = sorted(map(lineup.cost_of, replica), reverse=True)
+    costs[costs > 0] += _MICRO_BATCH_OVERHEAD * lineup.cost.token
+    if lock_step:
+        costs = costs.max(axis=0, keepdims=True)
+    interleaved = np.where(np.count_nonzero(costs, axis=1) >= topology.pp, topology.virtual_stages, 1)
+    return float((costs.sum(axis=1) + (topology.pp - 1) * costs[:, 0] / interleaved).max())
+
+
+def _cut_evenly(lineup: Lineup, places: np.ndarray, count: int) -> list[np.ndarray]:
+    """At most `count` runs, with the longest as short as possible. So they fit if any `count` runs do."""
+    if not len(places):
+        return []
+    shared = lineup.shared_within(places)
+    return even_runs(places, np.concatenate([[0], np.cumsum(lineup.tokens[places] - shared)]), shared, count)
 
 
 def _cut(lineup: Lineup, places: np.ndarray, max_tokens: int) -> list[np.ndarray]:

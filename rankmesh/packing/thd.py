@@ -9,6 +9,8 @@ from rankmesh.packing.forest import Forest
 from rankmesh.spec.topology import Topology
 
 PADDING = -1
+_SHORTEST_CHUNK = 64  # of a tree that is cut finer; each chunk can add an attention block
+_MOST_ROUNDS = 16
 
 
 class Block(NamedTuple):
@@ -37,26 +39,34 @@ class Thd(msgspec.Struct, frozen=True, eq=False):
 
 
 def lay_out(forest: Forest, topology: Topology) -> Thd:
-    """Cut each tree into `2 * cp` chunks, and give each rank a dear one and a cheap one.
+    """Cut each tree into equal chunks, and give every context rank as many of them, of about the same total cost.
 
-    A token's cost grows with its position, so without sharing rank `r` gets chunks `r` and `2 * cp - 1 - r`.
+    A token's cost grows with its position. So a plain sequence makes `2 * cp` chunks, and rank `r` gets chunks `r` and
+    `2 * cp - 1 - r`. In a tree the cost rises and falls, which takes smaller chunks to even out.
     """
     cp = topology.cp
-    chunks = 2 * cp if cp > 1 else 1
-    cu_seqlens = np.array([*(node.start for node in forest.nodes if node.parent < 0), len(forest.tokens)], np.int64)
-    lengths = np.diff(cu_seqlens)
-    padded = lengths + -lengths % (chunks * topology.tp)
+    roots = [node for node in forest.nodes if node.parent < 0]
     shares = [np.empty((cp, 0), np.int64)]
-    for start, length, room in zip(cu_seqlens.tolist(), lengths.tolist(), padded.tolist(), strict=False):
-        rows = np.full(room, PADDING)
-        rows[:length] = np.arange(start, start + length)
-        rows = rows.reshape(chunks, -1)
-        if cp > 1:
-            positions = np.pad(forest.positions[start : start + length], (0, room - length), constant_values=length)
-            by_cost = np.argsort(positions.reshape(chunks, -1).sum(axis=1), kind="stable")
-            rows = rows[np.sort(np.stack([by_cost[:cp], by_cost[: cp - 1 : -1]], axis=1), axis=1)]
-        shares.append(rows.reshape(cp, -1))
-    return Thd(cu_seqlens, np.concatenate([[0], np.cumsum(padded)]), np.concatenate(shares, axis=1))
+    for root in roots:
+        length = root.subtree_stop - root.start
+        finer = min(length // (2 * cp * _SHORTEST_CHUNK), _MOST_ROUNDS // 2) if root.stop < root.subtree_stop else 1
+        chunks = 2 * cp * max(finer, 1) if cp > 1 else 1
+        padding = (0, -length % (chunks * topology.tp))
+        rows = np.pad(np.arange(root.start, root.subtree_stop), padding, constant_values=PADDING).reshape(chunks, -1)
+        costs = np.pad(forest.positions[root.start : root.subtree_stop], padding, mode="edge").reshape(chunks, -1)
+        shares.append(rows[_dealt(costs.sum(axis=1), cp)].reshape(cp, -1))
+    cu_seqlens = np.array([*(root.start for root in roots), len(forest.tokens)], np.int64)
+    return Thd(cu_seqlens, np.cumsum([share.size for share in shares]), np.concatenate(shares, axis=1))
+
+
+def _dealt(costs: np.ndarray, ranks: int) -> np.ndarray:
+    """[ranks, rounds], ascending. In each round, the dearest chunk left goes to the rank with the least work."""
+    hands = np.argsort(costs, kind="stable")[::-1].reshape(-1, ranks).copy()
+    loads = costs[hands[0]]
+    for hand in hands[1:]:
+        hand[np.argsort(-loads, kind="stable")[::-1]] = hand.copy()
+        loads = loads + costs[hand]
+    return np.sort(hands.T, axis=1)
 
 
 def attention_blocks(forest: Forest, rows: np.ndarray) -> list[Block]:

@@ -2,6 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+import msgspec
 
 from rankmesh.spec.errors import ConfigError
 from rankmesh.spec.shape import ModelShape
@@ -10,13 +14,16 @@ from rankmesh.spec.topology import Topology
 
 def check_fit(shape: ModelShape, topology: Topology) -> None:
     if problem := misfit(shape, topology):
-        nearest = sorted(topologies(shape, topology.ranks), key=lambda other: _distance(topology, other))[:3]
+        by_distance = partial(_distance, topology)
+        nearest = sorted(topologies(shape, topology.ranks), key=by_distance)[:3]
+        resized = [other for other in _resized(topology) if other.ranks != topology.ranks and not misfit(shape, other)]
+        nearest += sorted(resized, key=by_distance)[:1]
         raise ConfigError(f"{problem} The nearest that work: {'; '.join(map(str, nearest))}.")
 
 
 def misfit(shape: ModelShape, topology: Topology) -> str | None:
     """Why the model cannot run on the topology, or None if it can."""
-    tp, stages = topology.tp, topology.pp * topology.virtual_stages
+    tp, ep, stages = topology.tp, topology.ep, topology.pp * topology.virtual_stages
     if shape.heads % tp:
         return f"tp={tp} does not divide the model's {shape.heads} attention heads."
     if shape.kv_heads % tp and tp % shape.kv_heads:
@@ -25,8 +32,12 @@ def misfit(shape: ModelShape, topology: Topology) -> str | None:
         return f"virtual_stages={topology.virtual_stages} needs a pipeline, but pp is 1."
     if stages > shape.layers:
         return f"pp * virtual_stages makes {stages} stages, but the model has only {shape.layers} layers."
-    if topology.ep > 1:
-        return f"ep={topology.ep} needs a mixture of experts, and this model has no experts."
+    if shape.delta_net and shape.delta_net.key_heads % tp:
+        return f"tp={tp} does not divide the model's {shape.delta_net.key_heads} DeltaNet key heads."
+    if ep > 1 and not shape.experts:
+        return f"ep={ep} needs a mixture of experts, and this model has no experts."
+    if shape.experts and shape.experts.count % ep:
+        return f"ep={ep} does not divide the model's {shape.experts.count} experts."
     return None
 
 
@@ -40,6 +51,15 @@ def topologies(shape: ModelShape, ranks: int) -> Iterator[Topology]:
                         topology = Topology(ranks // pp // tp // cp, tp, pp, cp, ep, virtual_stages)
                         if not misfit(shape, topology):
                             yield topology
+
+
+def _resized(topology: Topology) -> Iterator[Topology]:
+    """With one axis changed, and so on another number of ranks."""
+    sizes = msgspec.structs.asdict(topology)
+    for axis, size in sizes.items():
+        for other in range(1, 2 * size + 1):
+            with suppress(ConfigError):
+                yield Topology(**sizes | {axis: other})
 
 
 def _divisors(number: int) -> list[int]:

@@ -11,26 +11,28 @@ from rankmesh.spec.options import real_number, whole_number
 from rankmesh.spec.shape import ModelShape, Projection
 
 
-class Lora(msgspec.Struct, frozen=True):
+class Lora(msgspec.Struct, frozen=True, omit_defaults=True):
     """Adds `alpha / rank * B @ A` to each projection whose module name is among `targets`."""
 
     rank: int
     alpha: float
     targets: tuple[str, ...]  # such as "q_proj", in the model's order
+    without: tuple[str, ...] = ()  # kinds that an imported adapter leaves out, such as "mlp.experts.*.up_proj"
 
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
 
     def projections(self, shape: ModelShape) -> list[Projection]:
-        return [projection for projection in shape.all_projections() if projection.target in self.targets]
+        return [one for one in shape.all_projections() if one.target in self.targets and one.kind not in self.without]
 
     def tensors(self, shape: ModelShape) -> dict[str, Shape]:
-        """The whole shape of every factor, by canonical name."""
+        """The whole shape of every factor. Experts are stacked."""
         tensors: dict[str, Shape] = {}
         for projection in self.projections(shape):
             a, b = factor_names(projection.module)
-            tensors[a], tensors[b] = (self.rank, projection.inputs), (projection.outputs, self.rank)
+            tensors[a] = (*projection.stack, self.rank, projection.inputs)
+            tensors[b] = (*projection.stack, projection.outputs, self.rank)
         return tensors
 
 

@@ -5,6 +5,7 @@ resuming and exporting all read this table and nothing else, which is what makes
 """
 
 import enum
+from itertools import accumulate, pairwise
 from typing import Self
 
 import msgspec
@@ -12,6 +13,7 @@ import msgspec
 from rankmesh.spec.boxes import Box, Shape
 from rankmesh.spec.lora import Lora, trainable_tensors
 from rankmesh.spec.shape import EMBEDDING, HEAD, ModelShape
+from rankmesh.spec.stacks import is_stacked
 from rankmesh.spec.topology import Topology
 
 
@@ -21,6 +23,7 @@ class Holders(enum.Enum):
     SHARD = "shard"  # the ranks of a stage with the same tensor-parallel index
     KV_HEAD = "kv_head"  # the ranks of a stage whose queries read the same key-value heads
     STAGE = "stage"  # all ranks of a stage
+    EXPERT = "expert"  # the ranks of a stage with the same expert-parallel index
     BOTH_ENDS = "both_ends"  # as SHARD, on the first stage and the last: a tied embedding
 
 
@@ -43,13 +46,14 @@ class Coordinates(msgspec.Struct, frozen=True):
     cp: int
     dp: int
     pp: int
+    ep: int  # not an axis of its own: neighbouring ranks of a stage make an expert-parallel group
 
     @classmethod
     def of(cls, topology: Topology, rank: int) -> Self:
         rest, tp = divmod(rank, topology.tp)
         rest, cp = divmod(rest, topology.cp)
         pp, dp = divmod(rest, topology.dp)
-        return cls(tp, cp, dp, pp)
+        return cls(tp, cp, dp, pp, rank % topology.ep)
 
 
 def share(total: int, parts: int, index: int) -> range:
@@ -86,7 +90,9 @@ def placements(shape: ModelShape, lora: Lora | None, topology: Topology, rank: i
 
 
 _SPLIT_BY_OUTPUT = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}
-_SPLIT_BY_INPUT = {"o_proj", "down_proj"}
+_SPLIT_BY_OUTPUT |= {"in_proj_qkvz", "in_proj_ba", "in_proj_z", "in_proj_b", "in_proj_a", "linear_attn"}
+_SPLIT_BY_SECTION = {"in_proj_qkv", "conv1d"}  # all queries, then all keys, then all values
+_SPLIT_BY_INPUT = {"o_proj", "down_proj", "out_proj"}
 
 
 def _place(name: str, whole: Shape, shape: ModelShape, topology: Topology, at: Coordinates) -> Placement:
@@ -96,11 +102,18 @@ def _place(name: str, whole: Shape, shape: ModelShape, topology: Topology, at: C
 
     if name in (EMBEDDING, HEAD):
         return split(0, Holders.BOTH_ENDS if shape.tied_head and topology.pp > 1 else Holders.SHARD)
+    if is_stacked(name):
+        return Placement(name, (_narrowed(whole, 0, share(whole[0], topology.ep, at.ep)),), Holders.EXPERT)
     *_, module, kind = name.replace(".lora_A.weight", ".A").replace(".lora_B.weight", ".B").split(".")
     # Of a LoRA pair, only the factor that touches the split side is split.
     if module in _SPLIT_BY_OUTPUT and kind != "A":
         copies = kv_copies(shape, topology) if module in ("k_proj", "v_proj") else 1
         return split(0, Holders.KV_HEAD if copies > 1 else Holders.SHARD, copies)
+    if module in _SPLIT_BY_SECTION and kind != "A" and shape.delta_net:
+        sections = pairwise(accumulate(shape.delta_net.conv_sections, initial=0))
+        own = [(start, share(stop - start, topology.tp, at.tp)) for start, stop in sections]
+        boxes = (_narrowed(whole, 0, range(start + part.start, start + part.stop)) for start, part in own)
+        return Placement(name, tuple(boxes), Holders.SHARD)
     if module in _SPLIT_BY_INPUT and kind in ("weight", "A"):
         return split(1)
     return Placement(name, (Box.whole(whole),), Holders.STAGE if topology.tp > 1 else Holders.SHARD)

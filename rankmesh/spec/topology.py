@@ -1,3 +1,5 @@
+import math
+
 import msgspec
 from msgspec.structs import force_setattr
 
@@ -20,7 +22,12 @@ class Topology(msgspec.Struct, frozen=True):
             force_setattr(self, axis, whole_number(axis, getattr(self, axis), 1))
         stage = self.dp * self.tp * self.cp
         if stage % self.ep:
-            raise ConfigError(f"ep={self.ep} does not divide the {stage} ranks of a stage (dp * tp * cp).")
+            smaller = max(ep for ep in range(1, min(self.ep, stage) + 1) if stage % ep == 0)
+            step = self.ep // math.gcd(self.ep, self.tp * self.cp)
+            raise ConfigError(
+                f"ep={self.ep} does not divide the {stage} ranks of a stage (dp * tp * cp), out of which it is carved. "
+                f"The nearest that do: ep={smaller}, or dp={self.dp + -self.dp % step} ep={self.ep}."
+            )
 
     @property
     def ranks(self) -> int:

@@ -14,7 +14,7 @@ from rankmesh.spec.placement import share
 from rankmesh.spec.results import Output
 from rankmesh.spec.sample import IGNORE, Sample, head_positions
 from rankmesh.spec.shape import EMBEDDING, HEAD
-from rankmesh.trainer_rank.kernels.linear import Linear, linears
+from rankmesh.trainer_rank.kernels.linear import Linear
 from rankmesh.trainer_rank.kernels.vocabulary import Query, score
 from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.model.rank_batch import RankBatch, pick
@@ -100,7 +100,7 @@ class Heads:
 
     def _logits(self, hidden_RH: Tensor, weight_VH: Tensor) -> Tensor:
         model, tp = self._model, self._model.grid.tp
-        (logits_RV,) = linears(hidden_RH, [Linear(weight_VH)], 0.0, model.kernels.matmul)
+        (logits_RV,) = model.project(hidden_RH, Linear(weight_VH))
         return gather(logits_RV.T, tp, [len(share(model.shape.vocab, tp.size, index)) for index in range(tp.size)]).T
 
     def _per_row(self, hidden_WH: Tensor, rows: np.ndarray, compute: Callable[[Tensor], Tensor]) -> Tensor:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from rankmesh.packing.budget import Capacity
 from rankmesh.packing.cost import Cost
 from rankmesh.packing.forest import shared_tokens
 from rankmesh.packing.lineup import Lineup
-from rankmesh.packing.scheduler import schedule
+from rankmesh.packing.scheduler import replica_costs, schedule
 from rankmesh.spec.batch import Item, checked_batch
 from rankmesh.spec.errors import DataError
 from rankmesh.spec.losses import CustomLoss, NamedLoss
@@ -24,6 +23,7 @@ from rankmesh.spec.sample import ARRAY_FIELDS, Sample, scored_count
 from rankmesh.spec.shape import ModelShape
 from rankmesh.trainer_rank import machine
 from rankmesh.trainer_rank.engine import Engine
+from rankmesh.trainer_rank.metrics import imbalance, reported_metrics
 from rankmesh.trainer_rank.ranks import Ranks
 from rankmesh.trainer_rank.settings import Settings
 from rankmesh.trainer_rank.step import Work
@@ -45,17 +45,15 @@ class Pass:
     ) -> None:
         started = time.perf_counter()
         shape, topology = settings.folder.shape, settings.topology
-        self._ranks = ranks
+        self._ranks, self._topology = ranks, topology
         self._items = items = [_trimmed(item, loss) for item in checked_batch(samples, shape, loss)]
         lineup = Lineup([item.samples for item in items], Cost.of(shape))
         largest, tokens = items[lineup.order[lineup.tokens.argmax()]], int(lineup.tokens.max())
         _check_length(largest, tokens, settings, capacity, train)
         budget = settings.max_tokens or capacity.budget(tokens, settings.recompute)
-        plan = [
-            [[items[index] for index in batch] for batch in replica]
-            for replica in schedule(lineup, topology.dp, budget)
-        ]
-        batches = [batch for replica in plan for batch in replica]
+        indexes = schedule(lineup, topology, budget)
+        plan = [[[items[index] for index in batch] for batch in replica] for replica in indexes]
+        batches = [batch for replica in plan for batch in replica if batch]
         for held in [items] if loss is None else batches:
             _check_output_size(held, shape)
 
@@ -65,16 +63,17 @@ class Pass:
         sent_loss = ranks.portable("The loss function", loss)
         works = [ranks.portable("A sample's meta", Work(share, budget, recompute, sent_loss, train)) for share in plan]
         self._works = [works[Coordinates.of(topology, rank).dp] for rank in range(topology.ranks)]
-        self._metrics = {"micro_batches": float(len(batches)), "plan_seconds": time.perf_counter() - started}
+        self._metrics = {
+            "micro_batches": float(len(batches)),
+            "replica_imbalance": imbalance(replica_costs(lineup, indexes)),
+            "plan_seconds": time.perf_counter() - started,
+        }
 
     def run(self, slot: int | None) -> StepResult:
         started = time.perf_counter()
         self._ranks.require_same("batch", self._digest)
         reports = self._ranks.call(Engine.run, slot, each=self._works)
         arrays = {index: outputs for report in reports for index, outputs in report.outputs.items()}
-        metrics: Counter[str] = Counter()
-        for report in reports:
-            metrics.update(report.metrics)
         samples = [sample for item in self._items for sample in item.samples]
         return StepResult(
             loss=sum(report.loss for report in reports),
@@ -82,7 +81,9 @@ class Pass:
             tokens=sum(len(sample.tokens) for sample in samples),
             scored_tokens=sum(map(scored_count, samples)),
             packed_tokens=sum(report.packed_tokens for report in reports),
-            metrics=self._metrics | {"run_seconds": time.perf_counter() - started} | dict(metrics),
+            metrics=self._metrics
+            | {"run_seconds": time.perf_counter() - started}
+            | reported_metrics(reports, self._topology),
         )
 
     def _digest(self) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rankmesh.packing.forest import build_forest
 from rankmesh.packing.pipeline import Action, forwards_only, one_forward_one_backward, ticks
+from rankmesh.packing.thd import PADDING
 from rankmesh.spec.batch import Item
 from rankmesh.spec.errors import StepError
 from rankmesh.spec.losses import CustomLoss, NamedLoss
@@ -42,6 +43,10 @@ class Report(msgspec.Struct):
     outputs: dict[int, list[Arrays]] = {}  # by the item's index
     packed_tokens: int = 0
     metrics: Counter[str] = msgspec.field(default_factory=Counter)
+    # From every rank:
+    padding_tokens: int = 0
+    attention_pairs: int = 0  # in one layer, for one head
+    expert_loads: dict[int, np.ndarray] = {}  # by layer: this rank's tokens for each expert
 
 
 class _Pending(NamedTuple):
@@ -81,7 +86,16 @@ class Step:
         self._links.finish()
         if self._failure:
             raise self._failure
+        for batch in self._batches:
+            self._record_work(batch)
         return self._report
+
+    def _record_work(self, batch: RankBatch) -> None:
+        report, real = self._report, batch.forest_rows[batch.forest_rows != PADDING]
+        report.padding_tokens += batch.length - len(real)
+        report.attention_pairs += int((batch.forest.positions[real] + 1).sum())
+        for layer, load in batch.expert_loads.items():
+            report.expert_loads[layer] = report.expert_loads.get(layer, 0) + load.cpu().numpy()
 
     def _buffer(self, micro_batch: int) -> Tensor:
         model = self._model

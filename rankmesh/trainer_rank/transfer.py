@@ -17,6 +17,7 @@ from rankmesh.spec.boxes import Box, Part, Shape
 from rankmesh.spec.errors import ConfigError, Error, MeshError
 from rankmesh.spec.lora import trainable_tensors
 from rankmesh.spec.results import CheckpointInfo
+from rankmesh.spec.stacks import unstacked
 from rankmesh.trainer_rank.driver import Driver, SlotRecord
 from rankmesh.trainer_rank.engine import Engine
 from rankmesh.trainer_rank.passes import too_large_to_hold
@@ -39,9 +40,12 @@ def whole_tensors(driver: Driver, slot: SlotRecord, reader: Reader) -> Job[dict[
     size = 4 * sum(map(math.prod, shapes.values()))
     if too_large_to_hold(size, copies=2):
         raise ConfigError(f"The tensors of {slot.name!r} take {size / 2**30:,.0f} GiB, too much to hold. Use export().")
-    return lambda: {
-        name: torch.from_numpy(array) for name, array in _gather(driver, slot, reader, list(shapes)).items()
-    }
+
+    def job() -> dict[str, torch.Tensor]:
+        arrays = unstacked(_gather(driver, slot, reader, list(shapes)))
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    return job
 
 
 def capture(driver: Driver, slot: SlotRecord, url: str, extra: dict[str, Any]) -> Job[CheckpointInfo]:
@@ -87,7 +91,7 @@ def export(driver: Driver, slot: SlotRecord, url: str, merge: bool) -> str:
     ranks, folder, lora = driver.ranks, driver.settings.folder, slot.lora
     adapter = _gather(driver, slot, Engine.weights, list(lora.tensors(folder.shape))) if lora else {}
     if lora and not merge:
-        return ranks.lead(partial(export_adapter, url, slot.base, lora, adapter))
+        return ranks.lead(partial(export_adapter, url, slot.base, lora, adapter, folder.is_multimodal()))
     if slot.needs_base:
         check_unchanged(folder)
     writers: list[ModelExport] = []  # stays empty on all but the leader

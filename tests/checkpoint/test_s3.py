@@ -13,9 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from fsspec.config import conf
 
-from rankmesh import Checkpoint, CheckpointError, CheckpointNotFound
+from rankmesh import Adam, Checkpoint, CheckpointError, CheckpointNotFound, Topology, Trainer, TrainerRank
 from rankmesh.checkpoint.finalize import finalize
 from rankmesh.checkpoint.store import open_store
+from tests.cases import assert_identical, completions
 from tests.checkpoint.saves import assert_holds, deal, make_contents, make_values, save, write_all
 
 pytestmark = pytest.mark.skipif(not shutil.which("minio"), reason="needs minio (conda-forge's minio-server)")
@@ -62,6 +63,25 @@ def wait_until_ready(address):
         except OSError:
             time.sleep(0.1)
     pytest.fail("minio did not start")
+
+
+def test_ranks_write_to_the_store_and_other_ranks_resume_from_it(s3, tiny_model, monkeypatch):
+    for variable, option in {
+        "ENDPOINT_URL": "endpoint_url",
+        "ACCESS_KEY_ID": "key",
+        "SECRET_ACCESS_KEY": "secret",
+    }.items():
+        monkeypatch.setenv(f"AWS_{variable}", conf["s3"][option])
+    with Trainer(tiny_model("qwen3-moe"), topology=Topology(dp=2, ep=2)) as trainer:
+        slot = trainer.lora("policy")
+        slot.forward_backward(completions(0))
+        slot.optim_step(Adam(1e-2))
+        slot.save("s3://bucket/trained/step-000001")
+        slot.export("s3://bucket/trained-adapter")
+        expected = slot.weights().result()
+    with TrainerRank(tiny_model("qwen3-moe")) as rank:
+        for url in ("s3://bucket/trained", "s3://bucket/trained-adapter"):
+            assert_identical(rank.load(url).weights(), expected)
 
 
 def test_a_run_is_saved_resumed_and_verified(s3):

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from rankmesh import Sample
+from rankmesh import Sample, Topology
 from rankmesh.packing.cost import Cost
 from rankmesh.packing.lineup import Lineup
 from rankmesh.packing.scheduler import schedule
@@ -12,8 +12,9 @@ from tests.forests import distinct_prefixes, random_sequences
 COST = Cost(token=100.0, pair=1.0, head_row=0.0)
 
 
-def plan_for(groups, replicas, max_tokens=10**9):
-    return schedule(Lineup([[Sample(tokens) for tokens in group] for group in groups], COST), replicas, max_tokens)
+def plan_for(groups, replicas, max_tokens=10**9, **axes):
+    lineup = Lineup([[Sample(tokens) for tokens in group] for group in groups], COST)
+    return schedule(lineup, Topology(dp=replicas, **axes), max_tokens)
 
 
 def singles(sequences):
@@ -95,3 +96,27 @@ def test_micro_batches_are_cut_between_trees_and_not_through_them():
 def test_a_tree_larger_than_the_budget_repeats_its_trunk_as_seldom_as_possible():
     sequences = [[0] * 100 + [leaf] * 10 for leaf in range(1, 13)]
     assert [len(batch) for batch in plan_for(singles(sequences), 1, 140)[0]] == [4, 4, 4]
+
+
+@pytest.mark.parametrize("axes", [{"ep": 4}, {"pp": 2}, {"pp": 3, "ep": 2, "virtual_stages": 2}, {"tp": 2, "ep": 4}])
+def test_experts_and_pipelines_get_their_micro_batches_with_every_item_once(axes):
+    for seed in range(40):
+        sequences = random_sequences(np.random.default_rng(seed), seed % 4, trees=1 + seed % 5, longest_node=60)
+        budget = max(map(len, sequences)) + 5 * seed
+        plan = plan_for(singles(sequences), 4, budget, **axes)
+        batches = [batch for replica in plan for batch in replica]
+        assert sorted(itertools.chain(*batches)) == list(range(len(sequences)))
+        assert max(len(distinct_prefixes([sequences[index] for index in batch])) for batch in batches) <= budget
+        assert len(set(map(len, plan))) == 1 if "ep" in axes else all(batches)
+
+
+def test_an_idle_replica_joins_the_experts_with_an_empty_micro_batch_unless_it_shares_none():
+    assert sorted(plan_for([[[1, 2]]], 2, ep=2)) == [[[]], [[0]]]
+    assert sorted(plan_for([[[1, 2]]], 2, ep=2, tp=2)) == [[], [[0]]]
+
+
+def test_a_pipeline_is_filled_by_splitting_but_not_by_repeating_a_long_prefix():
+    (apart,) = plan_for(singles([[index] * 500 for index in range(16)]), 1, pp=4)
+    assert list(map(len, apart)) == [1] * 16
+    (together,) = plan_for(singles([[0] * 2000 + [index] * 10 for index in range(1, 17)]), 1, pp=4)
+    assert len(together) == 1

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import rankmesh as rm
+from rankmesh.packing.forest import shared_tokens
 from tests.cases import assert_close, by_name, every_head_loss, mixed_samples
 from tests.conftest import CHAT_MODEL
 from tests.models import VARIANTS, save_tiny_model
-from tests.reference import Reference, save_random_adapter
+from tests.reference import ByExpert, Reference, save_random_adapter
 
 
 def check(slot, reference, samples):
@@ -24,10 +25,20 @@ def check(slot, reference, samples):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
-def test_every_head_and_gradient_equals_that_of_transformers(tiny_model, tiny_adapter, variant, full):
+def test_every_head_and_gradient_equals_that_of_transformers(tiny_model, adapter_by_expert, variant, full):
+    adapter = None if full else adapter_by_expert(variant)
+    reference = (ByExpert if "num_experts" in VARIANTS[variant][1] else Reference)(tiny_model(variant), adapter)
     with rm.TrainerRank(tiny_model(variant)) as rank:
-        slot = rank.full() if full else rank.load(tiny_adapter(variant))
-        check(slot, Reference(tiny_model(variant), None if full else tiny_adapter(variant)), mixed_samples(0, 2))
+        check(rank.full() if full else rank.load(adapter), reference, mixed_samples(0, 2))
+
+
+@pytest.mark.parametrize("longest_node", [2, 150])
+def test_delta_net_on_nodes_shorter_than_its_convolution_and_longer_than_a_chunk(tiny_model, longest_node):
+    samples = mixed_samples(0, 4 if longest_node == 2 else 1, longest_node=longest_node)
+    budget = shared_tokens([sample.tokens for sample in samples])  # so tight that even one-token nodes are shared
+    with rm.TrainerRank(tiny_model("qwen3.5"), max_tokens=budget) as rank:
+        assert rank.base.evaluate(samples, every_head_loss).packed_tokens == budget
+        check(rank.full(), Reference(tiny_model("qwen3.5")), samples)
 
 
 @pytest.mark.parametrize("targets", [["k_proj"], ["v_proj", "q_proj"], ["down_proj"], ["o_proj", "up_proj"]])

@@ -9,13 +9,19 @@ from typing import Any
 import msgspec
 
 from rankmesh.spec.errors import ConfigError
-from rankmesh.spec.families import llama, qwen
+from rankmesh.spec.families import llama, qwen, qwen_hybrid
 from rankmesh.spec.shape import ModelShape
 
 _READERS: Mapping[str, Callable[[Mapping[str, Any]], ModelShape]] = {
     "llama": llama.read_llama,
     "qwen2": qwen.read_qwen2,
     "qwen3": qwen.read_qwen3,
+    "qwen3_moe": qwen.read_qwen3_moe,
+    "qwen3_next": qwen_hybrid.read_qwen3_next,
+    "qwen3_5": qwen_hybrid.read_qwen3_5,
+    "qwen3_5_text": qwen_hybrid.read_qwen3_5,
+    "qwen3_5_moe": qwen_hybrid.read_qwen3_5_moe,
+    "qwen3_5_moe_text": qwen_hybrid.read_qwen3_5_moe,
 }
 
 

@@ -2,6 +2,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rankmesh.spec.families.decoder import read_decoder, unsupported
+from rankmesh.spec.families.experts import read_experts
 from rankmesh.spec.shape import ModelShape
 
 
@@ -10,9 +11,16 @@ def read_qwen2(config: Mapping[str, Any]) -> ModelShape:
 
 
 def read_qwen3(config: Mapping[str, Any]) -> ModelShape:
+    return _read_qwen3({"head_dim": 128, **config}, family="qwen3")
+
+
+def read_qwen3_moe(config: Mapping[str, Any]) -> ModelShape:
+    return _read_qwen3({"num_key_value_heads": 4, **config}, family="qwen3_moe", experts=read_experts(config))
+
+
+def _read_qwen3(config: Mapping[str, Any], **family: Any) -> ModelShape:
     bias = bool(config.get("attention_bias"))
-    config = {"head_dim": 128, **_with_defaults(config)}
-    return read_decoder(config, family="qwen3", qkv_bias=bias, output_bias=bias, qk_norm=True)
+    return read_decoder(_with_defaults(config), qkv_bias=bias, output_bias=bias, qk_norm=True, **family)
 
 
 def _with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:

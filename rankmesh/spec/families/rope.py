@@ -32,8 +32,8 @@ class _Keys(msgspec.Struct):
         return value
 
 
-def read_rope(config: Mapping[str, Any]) -> tuple[float, RopeScaling | None]:
-    """The base of the frequencies, and their scaling. Keys take precedence as they do in transformers."""
+def read_rope(config: Mapping[str, Any]) -> tuple[float, RopeScaling | None, float]:
+    """The base of the frequencies, their scaling, and the share of a head that turns. Keys rank as in transformers."""
     given = msgspec.convert(config.get("rope_scaling") or config.get("rope_parameters") or {}, dict[str, Any])
     if any(isinstance(value, dict) for value in given.values()):
         raise ConfigError("the config sets rope_parameters for each layer type, which rankmesh does not implement.")
@@ -45,11 +45,8 @@ def read_rope(config: Mapping[str, Any]) -> tuple[float, RopeScaling | None]:
         original: positions,
     }
     keys = msgspec.convert(defaults | given | ({original: config[original]} if original in config else {}), _Keys)
-    if keys.partial_rotary_factor not in (None, 1.0):
-        raise ConfigError(
-            f"the config sets partial_rotary_factor={keys.partial_rotary_factor}, which rankmesh does not implement."
-        )
-    return keys.rope_theta, _scaling(given.get("rope_type", given.get("type", "default")), keys, positions)
+    scaling = _scaling(given.get("rope_type", given.get("type", "default")), keys, positions)
+    return keys.rope_theta, scaling, 1.0 if keys.partial_rotary_factor is None else keys.partial_rotary_factor
 
 
 def _scaling(kind: str, keys: _Keys, positions: int) -> RopeScaling | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rankmesh.packing.thd import Block
 from rankmesh.trainer_rank.kernels.attention import BlockAttention, CpuFlashAttention, PlainAttention, tree_attention
+from rankmesh.trainer_rank.kernels.gated_delta import chunk_gated_delta_rule
 from rankmesh.trainer_rank.kernels.matmul import Matmul, onednn_is_faster, onednn_matmul, plain_matmul
 from rankmesh.trainer_rank.parallel.group import Group
 
@@ -21,6 +22,7 @@ Random = Callable[..., Tensor]
 class Kernels(msgspec.Struct, frozen=True):
     matmul: Matmul
     attention: BlockAttention
+    gated_delta: Callable[..., tuple[Tensor, Tensor | None]] = chunk_gated_delta_rule
 
 
 def select_kernels(device: torch.device, dtype: torch.dtype, world: Group) -> Kernels:

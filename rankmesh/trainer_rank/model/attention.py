@@ -14,9 +14,14 @@ def attention(model: Model, module: str, x: Tensor, batch: RankBatch, kept: Rows
     shape, cp = model.shape, model.grid.cp
     projected = model.expand(x, batch.all_rows.sizes, module, "q_proj", "k_proj", "v_proj")
     q_LHD, k_LGD, v_LGD = (part.unflatten(1, (part.shape[1] // shape.head_size, shape.head_size)) for part in projected)
+    gate_LHD = None
+    if shape.gated_attention:
+        q_LHD, gate_LHD = q_LHD.unflatten(1, (q_LHD.shape[1] // 2, 2)).unbind(2)
     if shape.qk_norm:
         q_LHD, k_LGD = model.norm(q_LHD, f"{module}.q_norm"), model.norm(k_LGD, f"{module}.k_norm")
     q_LHD, k_LGD = rotate(q_LHD, *batch.rotation), rotate(k_LGD, *batch.rotation)
     k_TGD, v_TGD = (pick(gather(part, cp, [batch.length] * cp.size), batch.forest_order) for part in (k_LGD, v_LGD))
     out_LHD = tree_attention(q_LHD, k_TGD, v_TGD, batch.blocks, model.kernels.attention)
+    if gate_LHD is not None:
+        out_LHD = out_LHD * gate_LHD.sigmoid()
     return model.contract(pick(out_LHD.flatten(1), kept.of_context), kept.sizes, f"{module}.o_proj")

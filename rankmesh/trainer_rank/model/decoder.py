@@ -8,6 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from rankmesh.spec.placement import share
 from rankmesh.spec.shape import EMBEDDING
 from rankmesh.trainer_rank.model.attention import attention
+from rankmesh.trainer_rank.model.delta_net import delta_net
+from rankmesh.trainer_rank.model.feed_forward import mixture, mlp
 from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.model.rank_batch import RankBatch, Rows, pick
 from rankmesh.trainer_rank.parallel.autograd import gather, sum_and_scatter
@@ -25,10 +27,10 @@ def embed(model: Model, batch: RankBatch) -> Tensor:
 
 
 def run_layers(model: Model, layers: range, x: Tensor, batch: RankBatch, wanted: Rows, recompute: bool) -> Tensor:
-    """After the model's last attention no row depends on another, so only the `wanted` ones go on from there."""
+    """After the model's last attention or DeltaNet, no row depends on another, so only the `wanted` ones go on."""
     for layer in layers:
         kept = wanted if layer == model.shape.layers - 1 else batch.all_rows
-        arguments = model, f"model.layers.{layer}", x, batch, kept
+        arguments = model, layer, x, batch, kept
         if recompute and torch.is_grad_enabled():
             # Stopping early would skip collectives on some ranks and not on others.
             x = checkpoint(_layer, *arguments, use_reentrant=False, early_stop=False, preserve_rng_state=False)
@@ -42,12 +44,15 @@ def final_hidden(model: Model, x: Tensor, wanted: Rows) -> Tensor:
     return gather(model.norm(x, "model.norm"), model.grid.tp, wanted.sizes)
 
 
-def _layer(model: Model, layer: str, x: Tensor, batch: RankBatch, kept: Rows) -> Tensor:
-    mixed = attention(model, f"{layer}.self_attn", model.norm(x, f"{layer}.input_layernorm"), batch, kept)
-    x = pick(x, kept.of_shard) + mixed
-    return x + _mlp(model, f"{layer}.mlp", model.norm(x, f"{layer}.post_attention_layernorm"), kept)
-
-
-def _mlp(model: Model, module: str, x: Tensor, rows: Rows) -> Tensor:
-    gate, up = model.expand(x, rows.sizes, module, "gate_proj", "up_proj")
-    return model.contract(F.silu(gate) * up, rows.sizes, f"{module}.down_proj")
+def _layer(model: Model, layer: int, x: Tensor, batch: RankBatch, kept: Rows) -> Tensor:
+    name = f"model.layers.{layer}"
+    normed = model.norm(x, f"{name}.input_layernorm")
+    if delta := model.shape.delta_net_in(layer):
+        x = pick(x, kept.of_shard) + delta_net(model, delta, f"{name}.linear_attn", normed, batch, kept)
+    else:
+        x = pick(x, kept.of_shard) + attention(model, f"{name}.self_attn", normed, batch, kept)
+    normed = model.norm(x, f"{name}.post_attention_layernorm")
+    if experts := model.shape.experts_in(layer):
+        out, batch.expert_loads[layer] = mixture(model, experts, f"{name}.mlp", normed, kept)
+        return x + out
+    return x + mlp(model, f"{name}.mlp", normed, kept)

@@ -29,22 +29,27 @@ class Model(msgspec.Struct, frozen=True):
     lora_scale: float = 0.0
 
     def norm(self, x: Tensor, module: str) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], self.weights[f"{module}.weight"], self.shape.norm_eps)
+        weight = self.weights[f"{module}.weight"]
+        if self.shape.centered_norms:  # 1 + weight needs more digits than bfloat16 has
+            return F.rms_norm(x.float(), x.shape[-1:], 1 + weight.float(), self.shape.norm_eps).to(x.dtype)
+        return F.rms_norm(x, x.shape[-1:], weight, self.shape.norm_eps)
+
+    def linear(self, module: str) -> Linear:
+        return Linear(self.weights[f"{module}.weight"], *map(self.weights.get, factor_names(module)))
+
+    def project(self, x: Tensor, *maps: Linear) -> tuple[Tensor, ...]:
+        return linears(x, maps, self.lora_scale, self.kernels.matmul)
 
     def expand(self, x: Tensor, sizes: Sequence[int], parent: str, *names: str) -> list[Tensor]:
         """Enter a block: from this rank's tokens to its features of each projection, for all `sum(sizes)` tokens."""
         modules = [f"{parent}.{name}" for name in names]
-        outputs = self._linears(gather(x, self.grid.tp, sizes), modules)
+        outputs = self.project(gather(x, self.grid.tp, sizes), *map(self.linear, modules))
         return [self._biased(output, module) for output, module in zip(outputs, modules, strict=True)]
 
     def contract(self, x: Tensor, sizes: Sequence[int], module: str) -> Tensor:
         """Leave a block: from this rank's features of all tokens to all features of its own tokens."""
-        (partial,) = self._linears(x, [module])
+        (partial,) = self.project(x, self.linear(module))
         return self._biased(sum_and_scatter(partial, self.grid.tp, sizes), module)
-
-    def _linears(self, x: Tensor, modules: Sequence[str]) -> tuple[Tensor, ...]:
-        maps = [Linear(self.weights[f"{name}.weight"], *map(self.weights.get, factor_names(name))) for name in modules]
-        return linears(x, maps, self.lora_scale, self.kernels.matmul)
 
     def _biased(self, x: Tensor, module: str) -> Tensor:
         bias = self.weights.get(f"{module}.bias")

@@ -1,16 +1,18 @@
 """One micro-batch on one rank's device. Fields are built on first use, so a stage holds only those that it reads."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rankmesh.packing.forest import Forest
+from rankmesh.packing.levels import Levels, by_level
 from rankmesh.packing.thd import PADDING, Block, attention_blocks, lay_out
 from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.model.rope import rotation
+from rankmesh.trainer_rank.parallel.megatron_core import megatron
 
 
 class Rows(NamedTuple):
@@ -19,6 +21,7 @@ class Rows(NamedTuple):
     sizes: list[int]  # how many each tensor-parallel rank holds
     of_context: Tensor | None = None  # their indexes among the L; None for all
     of_shard: Tensor | None = None  # this rank's indexes among its L / tp; None for all
+    real: Tensor | None = None  # which of this rank's are not padding; None for all
 
 
 class RankBatch:
@@ -28,7 +31,7 @@ class RankBatch:
         self.forest_rows = self.thd.partition[model.grid.cp.index]  # [L]
         self.length = len(self.forest_rows)
         self.shard_length = self.length // model.grid.tp.size
-        self.all_rows = Rows([self.shard_length] * model.grid.tp.size)
+        self.expert_loads: dict[int, Tensor] = {}  # by layer: this rank's tokens for each expert
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self._model.device)
@@ -41,6 +44,40 @@ class RankBatch:
         owners, offsets = np.divmod(places, self.shard_length)
         sizes = np.bincount(owners, minlength=tp.size).tolist()
         return Rows(sizes, self.tensor(places), self.tensor(offsets[owners == tp.index]))
+
+    @cached_property
+    def all_rows(self) -> Rows:
+        tp = self._model.grid.tp
+        padding = self.padding_mask.view(tp.size, self.shard_length)[tp.index]
+        return Rows([self.shard_length] * tp.size, real=(~padding).nonzero()[:, 0] if padding.any() else None)
+
+    @cached_property
+    def padding_mask(self) -> Tensor:
+        """[L]; true on padding."""
+        return self.tensor(self.forest_rows == PADDING)
+
+    @cached_property
+    def packed_seq_params(self) -> Any:
+        """The trees as THD sequences, for kernels that take megatron-core's description of a batch.
+
+        It says nothing of sharing, so alone it describes attention only where no tree branches.
+        """
+        real, padded = (self.tensor(lengths).int() for lengths in (self.thd.cu_seqlens, self.thd.cu_seqlens_padded))
+        longest = int(np.diff(self.thd.cu_seqlens_padded).max(initial=0))
+        return megatron("packed_seq_params").PackedSeqParams(
+            qkv_format="thd",
+            cu_seqlens_q=real,
+            cu_seqlens_kv=real,
+            cu_seqlens_q_padded=padded,
+            cu_seqlens_kv_padded=padded,
+            max_seqlen_q=longest,
+            max_seqlen_kv=longest,
+        )
+
+    @cached_property
+    def levels(self) -> Levels[Tensor]:
+        assert self._model.shape.delta_net
+        return by_level(self.forest, self.thd, self._model.shape.delta_net.conv_size, self.tensor)
 
     @cached_property
     def tokens(self) -> Tensor:

@@ -1,14 +1,12 @@
 """The process groups of one topology."""
 
-import warnings
-from typing import Any
-
 import torch.distributed as dist
 
 from rankmesh.spec.placement import Coordinates, Holders, kv_copies
 from rankmesh.spec.shape import ModelShape
 from rankmesh.spec.topology import Topology
 from rankmesh.trainer_rank.parallel.group import Group
+from rankmesh.trainer_rank.parallel.megatron_core import megatron
 
 Members = list[list[int]]  # disjoint groups of ranks
 
@@ -27,10 +25,13 @@ class Grid:
         self.tp = self._group(_along(sizes, "kv", "tp"))
         self.cp = self._group(_along(sizes, "cp"))
         self.pp = self._group(_along(sizes, "pp"))
+        by_expert = {"ep": topology.ep, "copies": topology.ranks // topology.pp // topology.ep, "pp": topology.pp}
+        self.ep = self._group(_along(by_expert, "ep"))
         self.holders = {
             Holders.SHARD: self._group(_along(sizes, "cp", "dp")),
             Holders.KV_HEAD: self._group(_along(sizes, "kv", "cp", "dp")),
             Holders.STAGE: self._group(_along(sizes, "kv", "tp", "cp", "dp")),
+            Holders.EXPERT: self._group(_along(by_expert, "copies")),
         }
         if shape.tied_head and topology.pp > 1:
             shard = topology.cp * topology.dp
@@ -58,12 +59,5 @@ def _along(sizes: dict[str, int], *axes: str) -> Members:
     """The groups of ranks that differ only on `axes`. The first of `sizes` varies fastest."""
     if all(size == 1 for size in sizes.values()):
         return [[0]]
-    grid = _hyper_comm_grid()(list(sizes.values()), list(sizes))
+    grid = megatron("hyper_comm_grid").HyperCommGrid(list(sizes.values()), list(sizes))
     return sorted(sorted(ranks) for ranks in grid.get_rank_enum(list(axes)))
-
-
-def _hyper_comm_grid() -> Any:
-    # Imported late: it takes seconds, which one rank need not pay. Its warnings are about parts that we do not use.
-    with warnings.catch_warnings(action="ignore"):
-        from megatron.core.hyper_comm_grid import HyperCommGrid
-    return HyperCommGrid

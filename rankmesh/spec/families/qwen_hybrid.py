@@ -1,0 +1,85 @@
+"""Qwen3-Next and Qwen3.5, in which most layers have Gated DeltaNet in place of attention."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.families.decoder import Size, read_decoder, unsupported
+from rankmesh.spec.families.experts import read_experts
+from rankmesh.spec.shape import DeltaNet, ModelShape
+
+
+class _Keys(msgspec.Struct):
+    num_hidden_layers: Size
+    layer_types: list[str] | None = None
+    full_attention_interval: Size = 4
+    linear_num_key_heads: Size = 16
+    linear_num_value_heads: Size = 32
+    linear_key_head_dim: Size = 128
+    linear_value_head_dim: Size = 128
+    linear_conv_kernel_dim: Size = 4
+
+
+def read_qwen3_next(config: Mapping[str, Any]) -> ModelShape:
+    experts = read_experts({"norm_topk_prob": True, **config}, shared=True)
+    return _read_hybrid({"num_key_value_heads": 2, **config}, by_head=True, family="qwen3_next", experts=experts)
+
+
+def read_qwen3_5(config: Mapping[str, Any]) -> ModelShape:
+    return _read_hybrid({"num_key_value_heads": 4, **text_config(config)}, by_head=False, family="qwen3_5")
+
+
+def read_qwen3_5_moe(config: Mapping[str, Any]) -> ModelShape:
+    config = {"num_key_value_heads": 2, **text_config(config), "intermediate_size": 0}
+    # This family has no keys for these: they are so whatever a config says.
+    fixed = {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None}
+    return _read_hybrid(config, by_head=False, family="qwen3_5_moe", experts=read_experts(config | fixed, shared=True))
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of a multimodal config, the language model's part. Any other is returned as it is."""
+    if "text_config" not in config:
+        return config
+    text = msgspec.convert(config["text_config"], dict[str, Any])
+    outer = {key: config[key] for key in ("quantization_config", "architectures", "auto_map") if key in config}
+    # The head belongs to the outer model, but some configs say that it is tied only in the inner one.
+    tied = bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
+    return text | outer | {"tie_word_embeddings": tied}
+
+
+def _read_hybrid(config: Mapping[str, Any], by_head: bool, **family: Any) -> ModelShape:
+    if config.get("attn_output_gate") is False:
+        raise unsupported("attn_output_gate", False)
+    keys = msgspec.convert(config, _Keys)
+    kinds = keys.layer_types or [
+        "linear_attention" if (layer + 1) % keys.full_attention_interval else "full_attention"
+        for layer in range(keys.num_hidden_layers)
+    ]
+    if len(kinds) != keys.num_hidden_layers:
+        raise ConfigError(f"layer_types has {len(kinds)} entries for {keys.num_hidden_layers} layers.")
+    if keys.linear_num_value_heads % keys.linear_num_key_heads:
+        raise ConfigError(f"linear_num_key_heads={keys.linear_num_key_heads} does not divide linear_num_value_heads.")
+    delta_net = DeltaNet(
+        layers=tuple(layer for layer, kind in enumerate(kinds) if kind == "linear_attention"),
+        key_heads=keys.linear_num_key_heads,
+        value_heads=keys.linear_num_value_heads,
+        key_size=keys.linear_key_head_dim,
+        value_size=keys.linear_value_head_dim,
+        conv_size=keys.linear_conv_kernel_dim,
+        by_head=by_head,
+    )
+    defaults = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
+    bias = bool(config.get("attention_bias"))
+    return read_decoder(
+        {**defaults, **config, "layer_types": [kind for kind in kinds if kind != "linear_attention"]},
+        partial_rotary=True,
+        qkv_bias=bias,
+        output_bias=bias,
+        qk_norm=True,
+        gated_attention=True,
+        centered_norms=True,
+        delta_net=delta_net if delta_net.layers else None,
+        **family,
+    )

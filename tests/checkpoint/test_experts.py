@@ -1,0 +1,118 @@
+"""Mixtures of experts and multimodal folders, to and from transformers and PEFT."""
+
+import logging
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+import rankmesh as rm
+from tests.cases import assert_close, assert_identical, by_name, completions, errors
+from tests.models import save_multimodal_model
+from tests.reference import Reference
+
+BATCH = [sample.replace(logits=True) for sample in completions(0, depth=1)[:3]]
+
+
+def trained(rank, **settings):
+    slot = rank.lora("policy", rank=3, alpha=7, **settings)
+    for _ in range(2):
+        slot.forward_backward(BATCH)
+        slot.optim_step(rm.Adam(lr=3e-2))
+    return slot
+
+
+def logits(slot):
+    return by_name(slot.forward(BATCH), ["logits"])
+
+
+def logits_in(model):
+    with torch.no_grad():
+        return {
+            f"{index}.logits": model(input_ids=torch.tensor(s.tokens)[None]).logits[0] for index, s in enumerate(BATCH)
+        }
+
+
+@pytest.mark.parametrize("variant", ["qwen3-moe", "qwen3-next", "qwen3.5", "qwen3.5-moe"])
+@pytest.mark.parametrize(
+    "targets",
+    [None, ["up_proj"], ["gate_proj", "down_proj", "q_proj"], ["gate_proj", "up_proj"], ["down_proj"], ["v_proj"]],
+    ids=str,
+)
+def test_an_exported_adapter_gives_the_same_logits_in_peft_and_when_imported(tiny_model, tmp_path, variant, targets):
+    with rm.TrainerRank(tiny_model(variant)) as rank:
+        slot = trained(rank, targets=targets)
+        url = slot.export(tmp_path)
+        assert max(errors(logits(rank.base), logits(slot)).values()) > 1e-2
+        assert_close(logits(slot), logits_in(Reference(tiny_model(variant), url).model))
+        imported = rank.load(url)
+        assert_close(logits(imported), logits(slot))
+        assert_identical(
+            {name: imported.weights()[name] for name in list(slot.weights())[:9]},
+            dict(list(slot.weights().items())[:9]),
+        )
+
+
+@pytest.mark.parametrize("variant", ["qwen3-moe", "qwen3-next", "qwen3.5-moe"])
+def test_a_merged_export_gives_the_same_logits_in_transformers(tiny_model, tmp_path, variant):
+    with rm.TrainerRank(tiny_model(variant)) as rank:
+        slot = trained(rank)
+        assert_close(logits(slot), logits_in(Reference(slot.export(tmp_path, merge=True)).model))
+
+
+FUSED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings", "warns"),
+    [
+        ("qwen3-moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}, True),
+        ("qwen3.5-moe", {"target_modules": ["in_proj_qkv", "up_proj"]}, False),  # only the shared expert
+        ("qwen3.5-moe", {"target_modules": ["q_proj"], "target_parameters": FUSED}, False),  # only the routed ones
+        ("qwen3-next", {"target_modules": [], "target_parameters": FUSED[1:], "rank_pattern": {FUSED[1]: 1}}, True),
+    ],
+)
+def test_an_adapter_made_by_peft_loads_and_exports_with_its_logits(
+    tiny_model, tmp_path, caplog, variant, settings, warns
+):
+    torch.manual_seed(0)
+    base = AutoModelForCausalLM.from_pretrained(tiny_model(variant))
+    model = get_peft_model(base, LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **settings))
+    model.save_pretrained(tmp_path / "theirs")
+    with rm.TrainerRank(tiny_model(variant)) as rank, caplog.at_level(logging.WARNING, "rankmesh"):
+        slot = rank.load(tmp_path / "theirs")
+        assert ("differ in rank or scale" in caplog.text) == warns
+        assert_close(logits(slot), logits_in(model))
+        resumed = rank.load(slot.save(tmp_path / "checkpoint").url)
+        assert_close(
+            logits_in(Reference(tiny_model(variant), resumed.export(tmp_path / "ours")).model), logits_in(model)
+        )
+
+
+def test_an_adapter_on_the_router_is_refused_by_name(tiny_model, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(tiny_model("qwen3-moe"))
+    get_peft_model(base, LoraConfig(target_modules=["q_proj"], target_parameters=["mlp.gate.weight"])).save_pretrained(
+        tmp_path
+    )
+    with rm.TrainerRank(tiny_model("qwen3-moe")) as rank, pytest.raises(rm.CheckpointError, match=r"mlp\.gate\.lora_A"):
+        rank.load(tmp_path)
+
+
+@pytest.mark.parametrize("variant", ["qwen3.5", "qwen3.5-moe"])
+def test_a_multimodal_folder_is_its_language_model(tmp_path, variant):
+    folder = save_multimodal_model(tmp_path / "model", variant)
+    names = load_file(f"{folder}/model.safetensors")
+    assert {name.split(".")[1] for name in names if name.startswith("model.")} == {"visual", "language_model"}
+    whole = AutoModelForImageTextToText.from_pretrained(folder)
+    with rm.TrainerRank(folder) as rank:
+        assert_close(logits(rank.base), logits_in(whole))
+        slot = trained(rank)
+        expected, adapter = logits(slot), slot.export(tmp_path / "adapter")
+        assert_close(logits_in(Reference(folder, adapter).model), expected)
+        assert_close(logits_in(PeftModel.from_pretrained(whole, adapter)), expected)
+        assert_close(logits_in(Reference(slot.export(tmp_path / "merged", merge=True)).model), expected)
+        text_only, checkpoint = rank.base.export(tmp_path / "text"), slot.save(tmp_path / "checkpoint").url
+    with rm.TrainerRank(text_only) as rank:
+        assert_identical(logits(rank.load(checkpoint)), expected)

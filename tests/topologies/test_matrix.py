@@ -1,0 +1,114 @@
+"""Every topology gives the outputs and gradients of transformers. `scripts/matrix` runs them all."""
+
+import functools
+import itertools
+
+from transformers import AutoConfig
+
+import rankmesh as rm
+from rankmesh import Topology
+from rankmesh.spec.families import read_shape
+from rankmesh.spec.fit import misfit, topologies
+from tests.cases import TOLERANCE, by_name, errors, every_head_loss, mixed_samples
+from tests.models import SIZES, VARIANTS
+from tests.reference import ByExpert
+
+MODELS = ("deep", "qwen3-moe", "qwen3.5-moe")  # dense, mixture of experts, and hybrid
+DEPTHS = range(4)
+SEED = 1  # one without a tie in a top-k, which rounding would be free to break either way
+CHOSEN = [
+    Topology(dp=2, tp=2, pp=2, ep=4),
+    Topology(tp=4, cp=2, ep=2),
+    Topology(dp=2, cp=2, pp=2, ep=2, virtual_stages=2),
+    Topology(cp=8, ep=4),
+    Topology(tp=2, pp=4, ep=2),
+    Topology(dp=2, tp=2, pp=2, cp=2, ep=2, virtual_stages=2),
+]
+EXTRA = [
+    ("threes", Topology(tp=3, ep=3)),
+    ("threes", Topology(pp=3, virtual_stages=3)),
+    ("threes", Topology(pp=4, virtual_stages=2)),
+    ("qwen3-next", Topology(tp=2, cp=2, ep=4)),
+    ("qwen3.5", Topology(tp=2, pp=2)),
+    ("llama-bias", Topology(tp=4)),
+]
+
+
+def all_cases():
+    cases = list(EXTRA)
+    for variant in MODELS:
+        family, settings = VARIANTS[variant]
+        shape = read_shape(AutoConfig.for_model(family, **SIZES | settings).to_dict(), variant)
+        large = [
+            one if shape.experts else Topology(one.dp, one.tp, one.pp, one.cp, 1, one.virtual_stages) for one in CHOSEN
+        ]
+        assert not any(misfit(shape, topology) for topology in large)
+        small = [topology for ranks in range(1, 5) for topology in topologies(shape, ranks)]
+        cases += [(variant, topology) for topology in small + large]
+    return [(variant, topology, full) for variant, topology in cases for full in (False, True)]
+
+
+def covering(cases):
+    """Few cases that still have each axis alone and in each pair, for each model and for each kind of slot."""
+
+    def features(case):
+        variant, topology, full = case
+        axes = [axis for axis in topology.__struct_fields__ if getattr(topology, axis) > 1]
+        sets = [*itertools.combinations(axes, 1), *itertools.combinations(axes, 2)]
+        sizes = {(axis, getattr(topology, axis)) for axis in axes}
+        return {(variant, one) for one in sets} | {(full, one) for one in sets} | sizes
+
+    chosen = [case for case in cases if case[1].ranks == 16 and case[0] == MODELS[-1] and not case[2]]
+    small = [case for case in cases if case[1].ranks <= 4]
+    missing = set().union(*map(features, small))
+    while missing:
+        chosen.append(max(small, key=lambda case: len(features(case) & missing)))
+        missing -= features(chosen[-1])
+    return chosen
+
+
+def pytest_generate_tests(metafunc):
+    cases = all_cases() if metafunc.config.getoption("--whole-matrix") else covering(all_cases())
+    cases.sort(key=lambda case: case[1].ranks)
+    names = [
+        f"{variant}-{topology}-{'full' if full else 'lora'}".replace(" ", ",") for variant, topology, full in cases
+    ]
+    metafunc.parametrize(("variant", "topology", "full"), cases, ids=names)
+
+
+@functools.cache
+def expectations(model, adapter):
+    cases = []
+    for depth in DEPTHS:
+        reference, samples = ByExpert(model, adapter), mixed_samples(SEED, depth)
+        outputs = [reference.output(sample) for sample in samples]
+        sum(map(every_head_loss, samples, outputs)).backward()
+        cases.append((samples, by_name(outputs), reference.gradients()))
+    return cases
+
+
+def worst_error(model, adapter, topology, cases):
+    """Runs on every rank. The budget makes from one micro-batch to several, of unequal lengths."""
+    found = {}
+    recompute = "always" if (topology.ranks + topology.ep + bool(adapter)) % 2 else "never"
+    with rm.TrainerRank(model, topology, max_tokens=80, recompute=recompute) as rank:
+        slot = rank.load(adapter) if adapter else rank.full()
+        for depth, (samples, outputs, gradients) in zip(DEPTHS, cases, strict=True):
+            actual = by_name(slot.forward(samples))
+            slot.forward_backward(samples, every_head_loss)
+            summed = slot.gradients()
+            norm = slot.optim_step(rm.Adam(lr=0)).grad_norm
+            if rank.rank in (0, topology.ranks - 1):
+                expected = sum(gradient.double().square().sum() for gradient in gradients.values()).sqrt().item()
+                measured = errors(actual, outputs) | errors(summed, gradients) | {"grad_norm": abs(norm / expected - 1)}
+                found |= {f"{name} at depth {depth}": error for name, error in measured.items()}
+    return max(((error, name) for name, error in found.items()), default=(0, ""))
+
+
+def test_outputs_and_gradients_equal_those_of_transformers(
+    world, tiny_model, adapter_by_expert, record_property, variant, topology, full
+):
+    model, adapter = tiny_model(variant), None if full else adapter_by_expert(variant)
+    error, name = max(world(topology.ranks).run(worst_error, model, adapter, topology, expectations(model, adapter)))
+    record_property("error", error)
+    assert error <= TOLERANCE, f"{name} is off by {error:.1e}"
