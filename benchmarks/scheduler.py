@@ -113,7 +113,7 @@ def main() -> None:
     path, shape = open_model_text(options.model, None)
     cost = Cost.of(shape)
 
-    print("The slowest replica's work as a multiple of ours, the mean over the seeds. 'least' is of any seed and peer.")
+    print("The slowest replica's work as a multiple of ours, the mean over seeds. 'least' is of any seed and peer.")
     print(f"{'':36}{'dp':>4}{'arrival':>9}{'K-K':>7}{'least':>7}{'K-K flat':>10}{'floor':>7}")
     for name, batches in workloads(options.conversations, path, options.seeds):
         for replicas in (8, 64):

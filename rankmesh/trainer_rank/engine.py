@@ -49,6 +49,8 @@ class Engine:
         self._folder, self._rank = settings.folder, rank
         dtype = getattr(torch, settings.dtype)
         grid = Grid(settings.topology, settings.folder.shape, rank)
+        # NCCL connects a group in its first collective, which all members must join. A send involves only two.
+        grid.pp.sum_(torch.zeros(1, device=device))
         self._model = Model(settings.folder.shape, grid, select_kernels(device, dtype, grid.world), device, dtype, {})
         self._base: dict[str, Tensor] | None = None
         self._slots: dict[int, SlotState] = {}
