@@ -92,10 +92,18 @@ def long_tailed(count: int, seed: int, group: int = 1, mean: float = 1000) -> li
     return [rm.Sample.from_completion(prompt, tokens(0.25 * mean)) for prompt in prompts for _ in range(group)]
 
 
+def huge_tree(seed: int) -> list[rm.Sample]:
+    """Its prompt nearly fills a micro-batch, so it has to be repeated for every completion."""
+    rng = np.random.default_rng([seed, 1])
+    prompt = rng.integers(49_152, size=28_000)
+    return [rm.Sample.from_completion(prompt, rng.integers(49_152, size=3000)) for _ in range(16)]
+
+
 def workloads(conversations: str | None, model_path: str, seeds: int) -> Iterator[tuple[str, list[Samples]]]:
     for count, group in itertools.product((128, 256, 1024), (1, 8)):
         name = f"{count:,} long-tailed" + (f", {group} to a prompt" if group > 1 else "")
         yield name, [long_tailed(count, seed, group) for seed in range(seeds)]
+    yield "1,024 long-tailed and a huge tree", [long_tailed(1024, seed) + huge_tree(seed) for seed in range(seeds)]
     if conversations:
         tokenizer = load_tokenizer(model_path, None)
         rows = [json.loads(line) for line in Path(conversations).read_text(encoding="utf-8").splitlines()]
@@ -113,7 +121,7 @@ def main() -> None:
     path, shape = open_model_text(options.model, None)
     cost = Cost.of(shape)
 
-    print("The slowest replica's work as a multiple of ours, the mean over seeds. 'least' is of any seed and peer.")
+    print("The slowest replica's work as a multiple of ours: the mean over seeds, and the least of any seed or peer")
     print(f"{'':36}{'dp':>4}{'arrival':>9}{'K-K':>7}{'least':>7}{'K-K flat':>10}{'floor':>7}")
     for name, batches in workloads(options.conversations, path, options.seeds):
         for replicas in (8, 64):

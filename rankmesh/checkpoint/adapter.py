@@ -169,10 +169,10 @@ def _find_pairs(url: str, settings: Settings, stored: Mapping[str, StoredTensor]
                     url, [_Pair(one, *factors, scale, (0, rank), n * one.outputs) for n, one in enumerate(parts)]
                 )
 
+    if routers := [name for name in left if ".mlp.gate." in name or ".shared_expert_gate." in name]:
+        raise unsupported(f"it holds {some_of(routers)}: adapting a router or the shared expert's gate")
     if left and all(".layers." in name and name.endswith(factor_names("")) for name in left):
-        raise ConfigError(
-            f"it holds {some_of(left)}, for modules that this model lacks or rankmesh does not adapt. {_OTHER_MODEL}"
-        )
+        raise ConfigError(f"it holds {some_of(left)}, for modules that this model lacks. {_OTHER_MODEL}")
     if left:
         raise unsupported(f"it holds {some_of(left)}: training more than the layers' projections")
     return pairs

@@ -1,7 +1,7 @@
 """Deals the places of a lineup to replicas so that the slowest one finishes as early as possible.
 
-A prefix is computed once by each replica that holds any of its samples, so the best deal depends on the forest. Several
-cheap strategies each propose one, and exact costs decide between them.
+A prefix is computed once by each replica that holds any of its samples, so the best deal depends on the forest.
+Several cheap strategies each propose one, and the scheduler decides between them by their exact costs.
 """
 
 import heapq
@@ -17,24 +17,15 @@ _MAX_CANDIDATES = 64  # of each replica in one trade, which keeps a trade's time
 _GOOD_ENOUGH = 1.002  # the slowest replica against the mean
 
 
-def deal(lineup: Lineup, replicas: int) -> Deal:
+def propose(lineup: Lineup, replicas: int) -> list[Deal]:
     everything = np.arange(len(lineup))
     if replicas == 1:
-        return [everything]
+        return [[everything]]
     fair_share = lineup.cost_of(everything) / replicas
-    proposals = [_in_runs(lineup, replicas)]
-    seen = set()
-    for limit in (fair_share, fair_share / 4, 0.0):
-        cuts = _subtrees(lineup, limit)
-        if len(cuts) not in seen:
-            seen.add(len(cuts))
-            proposals.append(_largest_first(lineup, cuts, replicas))
-
-    def finish(proposal: Deal) -> tuple[float, float]:
-        loads = [lineup.cost_of(places) for places in proposal]
-        return max(loads), sum(loads)
-
-    return min((_traded(lineup, proposal) for proposal in proposals), key=finish)
+    groupings = {len(cuts): cuts for cuts in (_subtrees(lineup, limit) for limit in (fair_share, fair_share / 4, 0))}
+    drafts = [_in_runs(lineup, replicas), *(_largest_first(lineup, cuts, replicas) for cuts in groupings.values())]
+    # The last draft counts on no sharing below the trunk, so it holds where a budget leaves little.
+    return [*(_traded(lineup, draft) for draft in drafts), drafts[-1]]
 
 
 def _running_cost(lineup: Lineup) -> tuple[np.ndarray, np.ndarray]:

@@ -1,11 +1,13 @@
 """The items of a batch in prefix order, where the cost of any subset is a sum over neighbours."""
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from rankmesh.packing.cost import Cost
-from rankmesh.packing.forest import common_prefix, sort_by_prefix
+from rankmesh.packing.forest import common_prefix, shared_tokens, sort_by_prefix
 from rankmesh.spec.sample import Sample, head_positions
 
 Item = Sequence[Sample]  # samples that must stay in one micro-batch
@@ -26,7 +28,8 @@ class Lineup:
             tokens.append(lengths.sum() - shared.sum())
             head = cost.head_row * sum(np.count_nonzero(head_positions(sample)) for sample in item)
             costs.append(cost.prefix(lengths).sum() - cost.prefix(shared).sum() + head)
-        self.cost = cost
+        self.cost, self._items = cost, items
+        self.has_groups = any(len(item) > 1 for item in items)
         self.order, self.shared = sort_by_prefix(stems)
         self.tokens = np.array(tokens, np.int64)[self.order]  # of each item alone
         self.costs = np.array(costs, np.float64)[self.order]
@@ -34,6 +37,20 @@ class Lineup:
 
     def __len__(self) -> int:
         return len(self.order)
+
+    def severed(self, places: np.ndarray) -> Self:
+        """The same lineup, as if nothing were shared across the gap before each of `places`."""
+        other = copy.copy(self)
+        other.shared = self.shared.copy()
+        other.shared[places] = 0
+        other._minima = _range_minima(other.shared)
+        return other
+
+    def tokens_of(self, places: np.ndarray) -> int:
+        """Of ascending `places`, packed together. Exact for groups too, at the price of reading their tokens."""
+        if self.has_groups:
+            return shared_tokens([sample.tokens for index in self.order[places] for sample in self._items[index]])
+        return int(self.tokens[places].sum() - self.shared_within(places).sum())
 
     def common(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
         """The length of the prefix that places `first < last` have in common, elementwise."""

@@ -1,17 +1,20 @@
 """From a batch to each replica's micro-batches. The plan depends on the arguments alone."""
 
+import math
 from collections import deque
 
 import numpy as np
 
-from rankmesh.packing.balance import deal, even_runs
+from rankmesh.packing.balance import Deal, even_runs, propose
 from rankmesh.packing.lineup import Lineup
 from rankmesh.spec.topology import Topology
 
 Plan = list[list[list[int]]]  # for each replica, for each of its micro-batches, the indexes of its items
+Runs = list[list[np.ndarray]]  # the same, as places in the lineup
 
 # What one more micro-batch costs, in tokens: every weight is read again, and matrix products get smaller.
 _MICRO_BATCH_OVERHEAD = 32
+_SPOILT = 1.005
 
 
 def schedule(lineup: Lineup, topology: Topology, max_tokens: int) -> Plan:
@@ -19,13 +22,18 @@ def schedule(lineup: Lineup, topology: Topology, max_tokens: int) -> Plan:
 
     Replicas that share experts get equally many micro-batches. One with too little work gets empty ones.
     """
-    shares = deal(lineup, topology.dp)
-    runs = [_cut(lineup, places, max_tokens) for places in shares]
+    runs = _deal_and_cut(lineup, topology.dp, max_tokens)
+    shares = [np.concatenate([np.empty(0, np.int64), *replica]) for replica in runs]
+    if lineup.has_groups:
+        runs = [_merged(lineup, replica, max_tokens) for replica in runs]
     most = max(map(len, runs))
     lock_step = (topology.tp * topology.cp) % topology.ep != 0
     if lock_step or topology.pp > 1:
         counts = {most, *(max(most, rounds * topology.pp) for rounds in (1, 2, 4, 8) if topology.pp > 1)}
         options = [[_cut_evenly(lineup, places, count) for places in shares] for count in sorted(counts)]
+        options = [
+            one for one in options if all(lineup.tokens_of(run) <= max_tokens for replica in one for run in replica)
+        ]
         runs = min([runs, *options], key=lambda option: _duration(lineup, option, topology, lock_step))
     if lock_step:  # the dearest first, so that those which wait for each other are alike
         runs = [sorted(replica, key=lineup.cost_of, reverse=True) for replica in runs]
@@ -40,7 +48,48 @@ def replica_costs(lineup: Lineup, plan: Plan) -> list[float]:
     return [sum(lineup.cost_of(place_of[batch]) for batch in replica if batch) for replica in plan]
 
 
-def _duration(lineup: Lineup, runs: list[list[np.ndarray]], topology: Topology, lock_step: bool) -> float:
+def _deal_and_cut(lineup: Lineup, replicas: int, max_tokens: int) -> Runs:
+    """A deal is priced as if each share were one micro-batch, and the cuts then repeat prefixes.
+
+    Where that spoils the balance, a second round of deals knows in advance where a large tree has to be cut.
+    """
+    best: Runs = []
+    best_finish = (math.inf, math.inf)
+
+    def finish(runs: Runs) -> tuple[float, float]:
+        loads = [sum(map(lineup.cost_of, replica)) for replica in runs]
+        return max(loads), sum(loads)
+
+    def consider(deals: list[Deal]) -> float:
+        """Returns what the slowest replica would take if nothing had to be cut."""
+        nonlocal best, best_finish
+        bounds = [finish([[places] for places in deal]) for deal in deals]
+        for bound, deal in sorted(zip(bounds, deals, strict=True), key=lambda pair: pair[0]):
+            if bound < best_finish:
+                runs = [_cut(lineup, places, max_tokens) for places in deal]
+                if (real := finish(runs)) < best_finish:
+                    best, best_finish = runs, real
+        return min(bounds)[0]
+
+    uncut = consider(propose(lineup, replicas))
+    if replicas > 1 and best_finish[0] > _SPOILT * uncut:
+        starts = np.array([run[0] for run in _cut(lineup, np.arange(len(lineup)), max_tokens)])
+        consider(propose(lineup.severed(starts), replicas))
+    return best
+
+
+def _merged(lineup: Lineup, runs: list[np.ndarray], max_tokens: int) -> list[np.ndarray]:
+    """Groups may share more with each other than the lineup knows, and then fit into fewer micro-batches."""
+    merged = runs[:1]
+    for run in runs[1:]:
+        if lineup.tokens_of(joined := np.concatenate([merged[-1], run])) <= max_tokens:
+            merged[-1] = joined
+        else:
+            merged.append(run)
+    return merged
+
+
+def _duration(lineup: Lineup, runs: Runs, topology: Topology, lock_step: bool) -> float:
     """A pipeline fills and drains at the pace of its dearest micro-batch."""
     costs = np.zeros((len(runs), max(map(len, runs))))
     for row, replica in zip(costs, runs, strict=True):
@@ -53,7 +102,7 @@ def _duration(lineup: Lineup, runs: list[list[np.ndarray]], topology: Topology, 
 
 
 def _cut_evenly(lineup: Lineup, places: np.ndarray, count: int) -> list[np.ndarray]:
-    """At most `count` runs, with the longest as short as possible. So they fit if any `count` runs do."""
+    """At most `count` runs, with the longest as short as possible."""
     if not len(places):
         return []
     shared = lineup.shared_within(places)

@@ -6,6 +6,7 @@ Methods check their arguments at once and return a Job. The caller runs the jobs
 import itertools
 import os
 from collections.abc import Iterable
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from rankmesh.checkpoint.identity import cached_identity, combine_identity
 from rankmesh.checkpoint.manifest import BaseModel
 from rankmesh.checkpoint.reader import Checkpoint
 from rankmesh.checkpoint.source import open_source
+from rankmesh.packing.budget import Capacity, capacity
 from rankmesh.spec.errors import CheckpointError, ConfigError, Error, MeshError
 from rankmesh.spec.lora import Lora, lora_for
 from rankmesh.spec.options import whole_number
@@ -55,7 +57,9 @@ class Driver:
         self._slots: list[SlotRecord] = []
         self._has_base = False
         self.ensure_base()
-        self.memory_bytes = min(ranks.call(Engine.memory_bytes, ranks.local_ranks))
+        memory_bytes = min(ranks.call(Engine.memory_bytes, ranks.local_ranks))
+        value_bytes = 4 if settings.dtype == "float32" else 2
+        self._capacity = cache(partial(capacity, settings.folder.shape, settings.topology, value_bytes, memory_bytes))
         folder = settings.folder
         template = settings.chat_template or folder.chat_template()
         model = BaseModel(folder.name, folder.revision, self._identity(), template, folder.shape)
@@ -108,6 +112,9 @@ class Driver:
                 )
         self._slots.append(SlotRecord(next(self.numbers), name, lora, trainable, base))
         return self._slots[-1]
+
+    def capacity(self, slot: SlotRecord, train: bool) -> Capacity:
+        return self._capacity(slot.lora, slot.trainable, train)
 
     def check_open(self) -> None:
         if self.ended:

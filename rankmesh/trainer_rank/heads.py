@@ -15,9 +15,10 @@ from rankmesh.spec.results import Output
 from rankmesh.spec.sample import IGNORE, Sample, head_positions
 from rankmesh.spec.shape import EMBEDDING, HEAD
 from rankmesh.trainer_rank.kernels.linear import Linear
+from rankmesh.trainer_rank.kernels.rows import pick
 from rankmesh.trainer_rank.kernels.vocabulary import Query, score
 from rankmesh.trainer_rank.model.parts import Model
-from rankmesh.trainer_rank.model.rank_batch import RankBatch, pick
+from rankmesh.trainer_rank.model.rank_batch import RankBatch
 from rankmesh.trainer_rank.parallel.autograd import gather, gather_on_first
 
 
@@ -68,9 +69,11 @@ class Heads:
         ]
         target_keys, target_tokens = _joined([keys for keys, _ in scored]), _joined([tokens for _, tokens in scored])
         own_keys, own_targets = self._distributions[self._is_own(self._distributions)], self._is_own(target_keys)
+        top_keys, top_copies = np.unique(self._keys_of(lambda sample: sample.top_k), return_inverse=True)
         query = Query(
             target_rows_N=self._batch.tensor(np.searchsorted(own_keys, target_keys[own_targets])),
             target_tokens_N=self._batch.tensor(target_tokens[own_targets]),
+            top_rows_P=self._batch.tensor(np.searchsorted(own_keys, top_keys[self._is_own(top_keys)])),
             top_k=max((sample.top_k for sample in samples), default=0),
             entropy=any(sample.entropy for sample in samples),
             first_token=share(model.shape.vocab, model.grid.tp.size, model.grid.tp.index).start,
@@ -79,18 +82,20 @@ class Heads:
         tempered_RH = (self._select(hidden_WH, own_keys) / temperatures_R1).to(model.dtype)
         scores = score(tempered_RH, weight_VH, query, model.grid.tp, model.kernels.matmul)
 
-        def by_position(values: Tensor, asks: Callable[[Sample], object]) -> Tensor:
-            keys = _joined([keys for sample, keys in zip(samples, self._keys, strict=True) if asks(sample)])
-            return self._collect(values, self._distributions, np.searchsorted(self._distributions, keys))
-
+        entropy_keys = self._keys_of(lambda sample: sample.entropy)
         return Joined(
             logprobs=self._collect(scores.logprobs_N, target_keys, np.arange(len(target_keys))),
-            top_k_tokens=by_position(scores.top_tokens_RK, lambda sample: sample.top_k),
-            top_k_logprobs=by_position(scores.top_logprobs_RK, lambda sample: sample.top_k),
-            entropy=by_position(scores.entropy_R, lambda sample: sample.entropy),
+            top_k_tokens=self._collect(scores.top_tokens_PK, top_keys, top_copies),
+            top_k_logprobs=self._collect(scores.top_logprobs_PK, top_keys, top_copies),
+            entropy=self._collect(
+                scores.entropy_R, self._distributions, np.searchsorted(self._distributions, entropy_keys)
+            ),
             logits=self._per_row(hidden_WH, self._logit_rows, lambda x: self._logits(x, weight_VH)),
             hidden=self._per_row(hidden_WH, self._hidden_rows, lambda x: x),
         )
+
+    def _keys_of(self, asks: Callable[[Sample], object]) -> np.ndarray:
+        return _joined([keys for sample, keys in zip(self._samples, self._keys, strict=True) if asks(sample)])
 
     def _is_own(self, keys: np.ndarray) -> np.ndarray:
         return self._owners[keys % self._tokens] == self._model.grid.cp.index
@@ -107,9 +112,8 @@ class Heads:
         if not len(rows):
             return hidden_WH.new_empty(0, dtype=torch.float32)
         distinct, copies = np.unique(rows, return_inverse=True)
-        return self._collect(
-            compute(self._select(hidden_WH, distinct[self._is_own(distinct)])), distinct, copies
-        ).float()
+        own_values = compute(self._select(hidden_WH, distinct[self._is_own(distinct)]))
+        return self._collect(own_values.float(), distinct, copies)
 
     def _collect(self, own_values: Tensor, keys: np.ndarray, wanted: np.ndarray) -> Tensor:
         """Each context rank has the values of its own among `keys`. The first gets those of `keys[wanted]`."""

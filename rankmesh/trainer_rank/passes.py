@@ -49,7 +49,7 @@ class Pass:
         self._items = items = [_trimmed(item, loss) for item in checked_batch(samples, shape, loss)]
         lineup = Lineup([item.samples for item in items], Cost.of(shape))
         largest, tokens = items[lineup.order[lineup.tokens.argmax()]], int(lineup.tokens.max())
-        _check_length(largest, tokens, settings, capacity, train)
+        _check_length(largest, tokens, settings, capacity)
         budget = settings.max_tokens or capacity.budget(tokens, settings.recompute)
         indexes = schedule(lineup, topology, budget)
         plan = [[[items[index] for index in batch] for batch in replica] for replica in indexes]
@@ -121,7 +121,7 @@ def _packed(items: list[Item]) -> int:
     return shared_tokens([sample.tokens for item in items for sample in item.samples])
 
 
-def _check_length(item: Item, tokens: int, settings: Settings, capacity: Capacity, train: bool) -> None:
+def _check_length(item: Item, tokens: int, settings: Settings, capacity: Capacity) -> None:
     size = f"is a group of {tokens:,} tokens after sharing" if item.grouped else f"has {tokens:,} tokens"
     if settings.max_tokens is not None:
         if tokens > settings.max_tokens:
@@ -129,7 +129,7 @@ def _check_length(item: Item, tokens: int, settings: Settings, capacity: Capacit
                 f"{item} {size}, but max_tokens is {settings.max_tokens:,}. Raise it, or shorten the sample."
             )
         return
-    keeps_all = train and settings.recompute is False
+    keeps_all = settings.recompute is False and capacity.plain < capacity.recomputing
     if tokens > (limit := capacity.plain if keeps_all else capacity.recomputing):
         cure = (
             "recompute='auto'"
@@ -142,10 +142,12 @@ def _check_length(item: Item, tokens: int, settings: Settings, capacity: Capacit
 
 
 def _check_output_size(items: list[Item], shape: ModelShape) -> None:
+    samples = [sample for item in items for sample in item.samples]
+    top_k = max(sample.top_k for sample in samples)  # all who ask for any get as many, at first
     size = sum(
-        len(sample.tokens) * (4 * shape.vocab * sample.logits + 4 * shape.hidden * sample.hidden + 12 * sample.top_k)
-        for item in items
-        for sample in item.samples
+        len(sample.tokens)
+        * (4 * shape.vocab * sample.logits + 4 * shape.hidden * sample.hidden + 12 * top_k * (sample.top_k > 0))
+        for sample in samples
     )
     if size and too_large_to_hold(size):
         raise DataError(

@@ -4,13 +4,11 @@ import copy
 import logging
 import os
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from rankmesh.checkpoint.manifest import checked_extra
-from rankmesh.packing.budget import Capacity, capacity
 from rankmesh.spec.adam import Adam
 from rankmesh.spec.errors import CheckpointError, ConfigError, Error, StepError
 from rankmesh.spec.losses import CustomLoss, NamedLoss, checked_loss
@@ -156,17 +154,11 @@ class SlotDriver:
 
         return job
 
-    @cached_property
-    def _capacity(self) -> Capacity:
-        settings = self._driver.settings
-        value_bytes = 4 if settings.dtype == "float32" else 2
-        return capacity(
-            settings.folder.shape, self.record.lora, settings.topology, value_bytes, self._driver.memory_bytes
-        )
-
     def _pass(self, samples: Any, loss: NamedLoss | CustomLoss | None, train: bool) -> Job[StepResult]:
         self._check_open()
-        planned = Pass(self._ranks, self._driver.settings, self._capacity, samples, loss, train)
+        planned = Pass(
+            self._ranks, self._driver.settings, self._driver.capacity(self.record, train), samples, loss, train
+        )
 
         def job() -> StepResult:
             if self.record.needs_base:

@@ -64,10 +64,10 @@ class Step:
         self._stages = topology.pp * topology.virtual_stages
         self._runs_loss = at.tp == at.cp == 0
         self._samples = [[sample for item in items for sample in item.samples] for items in work.micro_batches]
-        self._batches = [
-            RankBatch(model, build_forest([sample.tokens for sample in samples], work.max_tokens))
-            for samples in self._samples
-        ]
+        self._batches = {
+            index: RankBatch(model, build_forest([sample.tokens for sample in samples], work.max_tokens))
+            for index, samples in enumerate(self._samples)
+        }
         self._links = StageLinks(model.grid.pp, self._stages, self._buffer)
         self._pending: dict[tuple[int, int], _Pending] = {}
         self._report = Report()
@@ -77,17 +77,19 @@ class Step:
         """A failed loss is raised only at the end, so that no other rank is left waiting in a collective."""
         topology = self._model.grid.topology
         table = one_forward_one_backward(topology.pp, topology.virtual_stages, len(self._batches))
-        for tick in ticks(table if self._work.train else forwards_only(table), self._stages):
+        table = table if self._work.train else forwards_only(table)
+        last_actions = {action.micro_batch: action for action in table[self._model.grid.pp.index]}
+        for tick in ticks(table, self._stages):
             result = None
             if action := tick[self._model.grid.pp.index]:
                 with torch.inference_mode(False), torch.set_grad_enabled(self._work.train):
                     result = self._backward(action) if action.backward else self._forward(action)
+                if action == last_actions[action.micro_batch]:
+                    self._record_work(self._batches.pop(action.micro_batch))
             self._links.post(tick, result)
         self._links.finish()
         if self._failure:
             raise self._failure
-        for batch in self._batches:
-            self._record_work(batch)
         return self._report
 
     def _record_work(self, batch: RankBatch) -> None:

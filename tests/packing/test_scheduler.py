@@ -120,3 +120,14 @@ def test_a_pipeline_is_filled_by_splitting_but_not_by_repeating_a_long_prefix():
     assert list(map(len, apart)) == [1] * 16
     (together,) = plan_for(singles([[0] * 2000 + [index] * 10 for index in range(1, 17)]), 1, pp=4)
     assert len(together) == 1
+
+
+def test_a_trunk_that_the_budget_makes_repeat_is_spread_over_the_replicas():
+    sequences = [[0] * 90 + [leaf] * 10 for leaf in range(1, 9)] + [[10 + index] * 10 for index in range(120)]
+    slowest = max(loads(plan_for(singles(sequences), 4, 100), sequences))
+    assert slowest == pytest.approx(sum(work([sequence]) for sequence in sequences) / 4, rel=0.01)
+
+
+def test_groups_that_share_more_than_a_stem_share_a_micro_batch():
+    groups = [[[1] * 40 + [index], [2] * 40 + [index]] for index in range(3, 23)]
+    assert plan_for(groups, 1, 120) == [[list(range(20))]]

@@ -22,7 +22,7 @@ def token_by_token(q, k, v, g, beta, states, edges):
     return torch.stack(outputs)[None].float(), torch.stack(finals).float()
 
 
-@pytest.mark.parametrize("lengths", [[1], [64], [65, 1, 200, 64, 3], [2, 2, 1, 40]], ids=str)
+@pytest.mark.parametrize("lengths", [[1], [64], [65, 1, 200, 64, 3], [2, 16, 1, 40, 5, 17, 4]], ids=str)
 @pytest.mark.parametrize("forgetting", [0.01, 30.0])
 def test_chunks_give_the_recurrence_and_its_gradients(lengths, forgetting):
     torch.manual_seed(0)

@@ -173,6 +173,17 @@ def test_bfloat16_keeps_float32_master_weights(tiny_model):
         assert slot.forward(BATCH)[0].logprobs.dtype == torch.float32
 
 
+def test_in_bfloat16_the_gradient_of_a_frequent_token_does_not_stall(tiny_model):
+    samples = [rm.Sample([5] * 400, [6] * 400), rm.Sample([7, *[5] * 400], [6] * 401)]
+    rows = []
+    for dtype in ("float32", "bfloat16"):
+        with rm.TrainerRank(tiny_model("qwen2"), dtype=dtype) as rank:
+            slot = rank.full()
+            slot.forward_backward(samples)
+            rows.append({"row": slot.gradients()["model.embed_tokens.weight"][5]})
+    assert_close(*rows, tolerance=0.05)
+
+
 def test_a_base_model_that_changed_on_disk_is_not_read_again(tmp_path):
     with rm.TrainerRank(save_tiny_model(tmp_path)) as rank:
         rank.full()

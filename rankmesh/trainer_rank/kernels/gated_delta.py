@@ -6,6 +6,7 @@ Within a chunk, the corrections `beta * (v - k @ S)` depend on each other throug
 N: chunks, C: tokens of a chunk, H: value heads, K and V: the sizes of a key and of a value.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_LONGEST_CHUNK = 64
+_CHUNK_SIZES = (4, 16, 64)
 
 
 def chunk_gated_delta_rule(
@@ -35,35 +36,33 @@ def chunk_gated_delta_rule(
     """
     batch, length, heads, value_size = v.shape
     key_heads, key_size = k.shape[2:]
-    layout = _lay_out(np.arange(batch + 1) * length if cu_seqlens is None else cu_seqlens.cpu().numpy(), v.device)
-    state = v.new_zeros(len(layout.order), heads, key_size, value_size, dtype=torch.float32)
-    if initial_state is not None:
-        state = initial_state.float().index_select(0, layout.order)
+    edges = np.arange(batch + 1) * length if cu_seqlens is None else cu_seqlens.cpu().numpy()
+    if initial_state is None:
+        initial_state = v.new_zeros(len(edges) - 1, heads, key_size, value_size, dtype=torch.float32)
     if not length:
-        return v, state if output_final_state else None
-
-    def chunked(x_BTHD: Tensor) -> Tensor:
-        """[N, H, C, D]. Padding has no key, no beta and no decay, so it leaves the state as it is."""
-        rows = F.pad(x_BTHD.flatten(0, 1).float(), (0, 0, 0, 0, 0, 1)).index_select(0, layout.rows.flatten())
-        return rows.unflatten(0, layout.rows.shape).transpose(1, 2)
-
+        return v, initial_state if output_final_state else None
     if use_qk_l2norm_in_kernel:
         q, k = (x.float() * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
     q = q * (key_size**-0.5 if scale is None else scale)
-    q_NHCK, k_NHCK = (chunked(x).repeat_interleave(heads // max(key_heads, 1), dim=1) for x in (q, k))
-    terms = _within_chunks(q_NHCK, k_NHCK, chunked(v), chunked(g[..., None]), chunked(beta[..., None]))
+    # Padding reads a row of zeros. With no key, no beta and no decay, it leaves the state as it is.
+    inputs = [F.pad(x.flatten(0, 1).float(), (0, 0, 0, 0, 0, 1)) for x in (q, k, v, g[..., None], beta[..., None])]
 
-    outputs, finished = [], []
-    for step in map(_Terms, *(term.split(layout.active) for term in terms)):
-        state, ended = state.split([len(step.values), len(state) - len(step.values)])
-        finished.append(ended)
-        corrections_NHCV = step.values - step.keys @ state
-        outputs.append(step.queries @ state + step.scores @ corrections_NHCV)
-        state = state * step.total_decay + step.keys_at_end.mT @ corrections_NHCV
-    out = torch.cat(outputs).transpose(1, 2).flatten(0, 1).index_select(0, layout.places).view(v.shape).to(v.dtype)
-    return out, torch.cat([state, *finished[::-1]]).index_select(
-        0, layout.order.argsort()
-    ) if output_final_state else None
+    def indexes(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(v.device)
+
+    layouts, outputs, states = list(_layouts(edges)), [], []
+    for layout in layouts:
+        rows = indexes(layout.rows.ravel())
+        q, k, *others = (x.index_select(0, rows).unflatten(0, layout.rows.shape).transpose(1, 2) for x in inputs)
+        q, k = (x.repeat_interleave(heads // max(key_heads, 1), dim=1) for x in (q, k))
+        start = initial_state.float().index_select(0, indexes(layout.sequences))
+        out, state = _across_chunks(_within_chunks(q, k, *others), layout.active, start)
+        outputs.append(out.transpose(1, 2).flatten(0, 1))
+        states.append(state)
+    places = np.argsort(np.concatenate([layout.rows.ravel() for layout in layouts]), kind="stable")[: edges[-1]]
+    out = torch.cat(outputs).index_select(0, indexes(places)).view(v.shape).to(v.dtype)
+    order = np.argsort(np.concatenate([layout.sequences for layout in layouts]))
+    return out, torch.cat(states).index_select(0, indexes(order)) if output_final_state else None
 
 
 class _Terms(NamedTuple):
@@ -95,23 +94,34 @@ def _within_chunks(q_NHCK: Tensor, k_NHCK: Tensor, v_NHCV: Tensor, g_NHC1: Tenso
     )
 
 
+def _across_chunks(terms: _Terms, active: list[int], state: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs [N, H, C, V], and the sequences' final states."""
+    outputs, finished = [], []
+    for step in map(_Terms, *(term.split(active) for term in terms)):
+        state, ended = state.split([len(step.values), len(state) - len(step.values)])
+        finished.append(ended)
+        corrections_NHCV = step.values - step.keys @ state
+        outputs.append(step.queries @ state + step.scores @ corrections_NHCV)
+        state = state * step.total_decay + step.keys_at_end.mT @ corrections_NHCV
+    return torch.cat(outputs), torch.cat([state, *finished[::-1]])
+
+
 class _Layout(NamedTuple):
     """The first chunk of every sequence, then the second of those that have one, and so on."""
 
-    order: Tensor  # the sequences, longest first, so that those still running are always the first ones
+    sequences: np.ndarray  # the longest first, so that those still running are always the first ones
     active: list[int]  # how many are running at each step
-    rows: Tensor  # [N, C]; one past the last row is padding
-    places: Tensor  # each row's place in the flattened chunks
+    rows: np.ndarray  # [N, C]; one past the last row is padding
 
 
-def _lay_out(cu_seqlens: np.ndarray, device: torch.device) -> _Layout:
-    lengths, total = np.diff(cu_seqlens), int(cu_seqlens[-1])
+def _layouts(edges: np.ndarray) -> Iterator[_Layout]:
+    """One for each size of chunk, so that short sequences are not mostly padding and long ones take few steps."""
+    lengths = np.diff(edges)
     order = np.argsort(-lengths, kind="stable")
-    size = min(_LONGEST_CHUNK, 1 << (-(-total // max(len(lengths), 1)) - 1).bit_length())  # about the mean length
-    steps, ranks = np.nonzero(np.arange(0, lengths.max(initial=0), size)[:, None] < lengths[order])
-    offsets = steps[:, None] * size + np.arange(size)
-    sequences = order[ranks, None]
-    rows = np.where(offsets < lengths[sequences], cu_seqlens[sequences] + offsets, total)
-    places = np.argsort(rows.ravel(), kind="stable")[:total]
-    order_, rows_, places_ = (torch.from_numpy(array).to(device) for array in (order, rows, places))
-    return _Layout(order_, np.bincount(steps).tolist(), rows_, places_)
+    sizes = np.array(_CHUNK_SIZES)[np.searchsorted(_CHUNK_SIZES[:-1], lengths[order])]
+    for size in np.unique(sizes):
+        sequences = order[sizes == size]
+        steps, running = np.nonzero(np.arange(0, lengths[sequences[0]], size)[:, None] < lengths[sequences])
+        offsets, owners = steps[:, None] * size + np.arange(size), sequences[running, None]
+        rows = np.where(offsets < lengths[owners], edges[owners] + offsets, edges[-1])
+        yield _Layout(sequences, np.bincount(steps).tolist(), rows)

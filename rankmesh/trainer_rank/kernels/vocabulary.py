@@ -1,7 +1,8 @@
 """Log-probabilities, top-k and entropy of `softmax(hidden @ weight.T)`, without holding all the logits.
 
 The vocabulary is visited in chunks, and is split over the tensor-parallel ranks. Both kinds of part merge the same way.
-R: rows, H: hidden size, V: this rank's vocabulary, C: a chunk of it, N: targets, K: top-k.
+R: rows, H: hidden size, V: this rank's vocabulary, C: a chunk of it, N: targets.
+P: the rows that ask for top-k, K: how many.
 """
 
 import math
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rankmesh.trainer_rank.kernels.matmul import Matmul
+from rankmesh.trainer_rank.kernels.rows import add_rows_
 from rankmesh.trainer_rank.parallel.group import Group
 
 _CHUNK_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 27}
@@ -23,6 +25,7 @@ _KEPT_LOGITS = 1 << 25  # up to this many are kept for the backward pass instead
 class Query(NamedTuple):
     target_rows_N: Tensor
     target_tokens_N: Tensor
+    top_rows_P: Tensor
     top_k: int
     entropy: bool
     first_token: int  # of this rank's vocabulary
@@ -30,8 +33,8 @@ class Query(NamedTuple):
 
 class Scores(NamedTuple):
     logprobs_N: Tensor
-    top_logprobs_RK: Tensor
-    top_tokens_RK: Tensor
+    top_logprobs_PK: Tensor
+    top_tokens_PK: Tensor
     entropy_R: Tensor  # zeros unless asked for
 
 
@@ -45,8 +48,8 @@ class _Summary(NamedTuple):
 
     lse_R: Tensor
     entropy_R: Tensor
-    top_logits_RK: Tensor
-    top_tokens_RK: Tensor
+    top_logits_PK: Tensor
+    top_tokens_PK: Tensor
 
 
 def _summarize(logits_RC: Tensor, first_token: int, query: Query) -> _Summary:
@@ -55,7 +58,7 @@ def _summarize(logits_RC: Tensor, first_token: int, query: Query) -> _Summary:
     exp_RC = shifted_RC.exp() if query.entropy else shifted_RC.exp_()
     sum_R = exp_RC.sum(1)
     entropy_R = sum_R.log() - (exp_RC * shifted_RC).sum(1) / sum_R if query.entropy else torch.zeros_like(sum_R)
-    top = logits_RC.topk(min(query.top_k, logits_RC.shape[1]))
+    top = logits_RC[query.top_rows_P].topk(min(query.top_k, logits_RC.shape[1]))
     return _Summary(peak_R1[:, 0] + sum_R.log(), entropy_R, top.values, top.indices + first_token)
 
 
@@ -64,9 +67,9 @@ def _merge(a: _Summary, b: _Summary) -> _Summary:
     lse_R = torch.logaddexp(a.lse_R, b.lse_R)
     shares = [(part.lse_R - lse_R).exp() for part in (a, b)]
     entropy_R = shares[0] * a.entropy_R + shares[1] * b.entropy_R + sum(map(torch.special.entr, shares))
-    top = torch.cat([a.top_logits_RK, b.top_logits_RK], 1).topk(a.top_logits_RK.shape[1])
+    top = torch.cat([a.top_logits_PK, b.top_logits_PK], 1).topk(a.top_logits_PK.shape[1])
     return _Summary(
-        lse_R, entropy_R, top.values, torch.cat([a.top_tokens_RK, b.top_tokens_RK], 1).gather(1, top.indices)
+        lse_R, entropy_R, top.values, torch.cat([a.top_tokens_PK, b.top_tokens_PK], 1).gather(1, top.indices)
     )
 
 
@@ -93,12 +96,12 @@ class _Score(torch.autograd.Function):
         keep = any(ctx.needs_input_grad) and rows * len(weight_VH) <= _KEPT_LOGITS
         tokens_N = query.target_tokens_N - query.first_token
         picked_N = hidden_RH.new_zeros(len(tokens_N), dtype=torch.float32)
-        nothing_RK = picked_N.new_full((rows, query.top_k), -math.inf)
+        nothing_PK = picked_N.new_full((len(query.top_rows_P), query.top_k), -math.inf)
         total = _Summary(
             picked_N.new_full((rows,), -math.inf),
             picked_N.new_zeros(rows),
-            nothing_RK,
-            torch.zeros_like(nothing_RK, dtype=torch.int64),
+            nothing_PK,
+            torch.zeros_like(nothing_PK, dtype=torch.int64),
         )
         ctx.kept = []
         for chunk, targets in zip(chunks, _within(tokens_N, chunks, len(weight_VH)), strict=True):
@@ -109,24 +112,23 @@ class _Score(torch.autograd.Function):
                 ctx.kept.append(logits_RC)
         total = reduce(_merge, map(_Summary, *map(group.stack, total)))
         entropy_R = total.entropy_R.clone() if query.entropy else torch.zeros_like(total.lse_R)
-        top_tokens_RK = total.top_tokens_RK
-        ctx.save_for_backward(hidden_RH, weight_VH, total.lse_R, entropy_R, top_tokens_RK)
+        top_tokens_PK = total.top_tokens_PK
+        ctx.save_for_backward(hidden_RH, weight_VH, total.lse_R, entropy_R, top_tokens_PK)
         ctx.query, ctx.group, ctx.matmul = query, group, matmul
-        ctx.mark_non_differentiable(top_tokens_RK)
+        ctx.mark_non_differentiable(top_tokens_PK)
         logprobs_N = group.sum_(picked_N) - total.lse_R[query.target_rows_N]
-        return logprobs_N, total.top_logits_RK - total.lse_R[:, None], top_tokens_RK, entropy_R
+        return logprobs_N, total.top_logits_PK - total.lse_R[query.top_rows_P, None], top_tokens_PK, entropy_R
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_RH, weight_VH, lse_R, entropy_R, top_tokens_RK = ctx.saved_tensors
+        hidden_RH, weight_VH, lse_R, entropy_R, top_tokens_PK = ctx.saved_tensors
         query, matmul, chunks = ctx.query, ctx.matmul, _chunks(hidden_RH, weight_VH)
         # A top-k entry is one more target of its row.
-        all_rows_R = torch.arange(len(hidden_RH), device=hidden_RH.device)
-        rows_N = torch.cat([query.target_rows_N, all_rows_R.repeat_interleave(query.top_k)])
-        tokens_N = torch.cat([query.target_tokens_N, top_tokens_RK.flatten()]) - query.first_token
+        rows_N = torch.cat([query.target_rows_N, query.top_rows_P.repeat_interleave(query.top_k)])
+        tokens_N = torch.cat([query.target_tokens_N, top_tokens_PK.flatten()]) - query.first_token
         summed = ctx.group.sum_(torch.cat([grads[0], grads[1].flatten(), grads[3]]))
         grad_N, grad_entropy_R = summed.split([len(rows_N), len(hidden_RH)])
-        factor_R1 = -(torch.zeros_like(lse_R).index_add_(0, rows_N, grad_N) + grad_entropy_R * entropy_R)[:, None]
+        factor_R1 = -(add_rows_(torch.zeros_like(lse_R), rows_N, grad_N) + grad_entropy_R * entropy_R)[:, None]
 
         dhidden_RH = torch.zeros_like(hidden_RH, dtype=torch.float32)
         dweight_VH = torch.empty_like(weight_VH) if ctx.needs_input_grad[1] else None
@@ -138,7 +140,7 @@ class _Score(torch.autograd.Function):
             )
             dlogits_RC = logp_RC.exp_().mul_(factor)
             places = rows_N[targets] * dlogits_RC.shape[1] + tokens_N[targets] - chunk.start
-            dlogits_RC.view(-1).index_add_(0, places, grad_N[targets])
+            add_rows_(dlogits_RC.view(-1), places, grad_N[targets])
             dlogits_RC = dlogits_RC.to(weight_VH.dtype)
             dhidden_RH += matmul(dlogits_RC, weight_VH[chunk])
             if dweight_VH is not None:

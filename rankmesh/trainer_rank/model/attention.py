@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from rankmesh.trainer_rank.kernels.attention import tree_attention
+from rankmesh.trainer_rank.kernels.rows import pick
 from rankmesh.trainer_rank.model.parts import Model
-from rankmesh.trainer_rank.model.rank_batch import RankBatch, Rows, pick
+from rankmesh.trainer_rank.model.rank_batch import RankBatch, Rows
 from rankmesh.trainer_rank.model.rope import rotate
 from rankmesh.trainer_rank.parallel.autograd import gather
 

@@ -7,11 +7,12 @@ from torch.utils.checkpoint import checkpoint
 
 from rankmesh.spec.placement import share
 from rankmesh.spec.shape import EMBEDDING
+from rankmesh.trainer_rank.kernels.rows import pick
 from rankmesh.trainer_rank.model.attention import attention
 from rankmesh.trainer_rank.model.delta_net import delta_net
 from rankmesh.trainer_rank.model.feed_forward import mixture, mlp
 from rankmesh.trainer_rank.model.parts import Model
-from rankmesh.trainer_rank.model.rank_batch import RankBatch, Rows, pick
+from rankmesh.trainer_rank.model.rank_batch import RankBatch, Rows
 from rankmesh.trainer_rank.parallel.autograd import gather, sum_and_scatter
 
 
@@ -22,7 +23,8 @@ def embed(model: Model, batch: RankBatch) -> Tensor:
     tokens_L = batch.tokens - vocabulary.start
     elsewhere_L = (tokens_L < 0) | (tokens_L >= len(vocabulary))
     padding_idx = pad - vocabulary.start if pad is not None and pad in vocabulary else None
-    x = F.embedding(tokens_L.masked_fill(elsewhere_L, 0), model.weights[EMBEDDING], padding_idx)
+    distinct, copies_L = tokens_L.masked_fill(elsewhere_L, 0).unique(return_inverse=True)
+    x = pick(F.embedding(distinct, model.weights[EMBEDDING], padding_idx), copies_L)
     return sum_and_scatter(x.masked_fill(elsewhere_L[:, None], 0), tp, batch.all_rows.sizes)
 
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from rankmesh.packing.levels import Levels
 from rankmesh.spec.placement import share
 from rankmesh.spec.shape import DeltaNet
+from rankmesh.trainer_rank.kernels.rows import pick
 from rankmesh.trainer_rank.model.parts import Model
-from rankmesh.trainer_rank.model.rank_batch import RankBatch, Rows, pick
+from rankmesh.trainer_rank.model.rank_batch import RankBatch, Rows
 from rankmesh.trainer_rank.parallel.autograd import exchange
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 from rankmesh.spec.shape import Experts
 from rankmesh.spec.stacks import STACKED
 from rankmesh.trainer_rank.kernels.linear import Linear
+from rankmesh.trainer_rank.kernels.rows import pick
 from rankmesh.trainer_rank.model.parts import Model
-from rankmesh.trainer_rank.model.rank_batch import Rows, pick
+from rankmesh.trainer_rank.model.rank_batch import Rows
 from rankmesh.trainer_rank.parallel.autograd import exchange
 
 

@@ -102,8 +102,3 @@ class RankBatch:
         """[T]: picks the forest's rows, in order, from those of all context ranks joined. None with nothing to undo."""
         topology = self._model.grid.topology
         return None if topology.cp == topology.tp == 1 else self.tensor(self.thd.slots())
-
-
-def pick(x: Tensor, index: Tensor | None) -> Tensor:
-    # Not x[index], whose backward adds in an order that varies between runs.
-    return x if index is None else x.index_select(0, index)
