@@ -129,9 +129,8 @@ def main() -> None:
             (arrival, differencing, flat, floor), least = ratios.mean(axis=0), ratios[:, :2].min()
             print(f"{name:36}{replicas:4}{arrival:9.2f}{differencing:7.2f}{least:7.3f}{flat:10.2f}{floor:7.2f}")
 
-    print(
-        f"\nSeconds to plan at dp=64, the best of 3\n{'samples':>8}{'tokens':>13}{'no sharing':>12}{'8 to a prompt':>15}"
-    )
+    print("\nSeconds to plan at dp=64, the best of 3")
+    print(f"{'samples':>8}{'tokens':>13}{'no sharing':>12}{'8 to a prompt':>15}")
     for count in options.planned:
         seconds = []
         for samples in (long_tailed(count, 0), long_tailed(count, 0, 8)):

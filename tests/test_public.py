@@ -45,7 +45,7 @@ def test_a_public_signature_stays(name):
 
 def test_a_rank_by_itself_has_the_same_methods():
     for name, method in vars(rm.Slot).items():
-        if not name.startswith("_"):
+        if callable(method) and not name.startswith("_"):
             assert signature(getattr(RankSlot, name)) == signature(method)
     for name in ("lora", "full", "load"):
         assert signature(getattr(rm.TrainerRank, name)) == signature(getattr(rm.Trainer, name))

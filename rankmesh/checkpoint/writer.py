@@ -9,12 +9,12 @@ from blake3 import blake3
 
 from rankmesh.checkpoint import keys, layout
 from rankmesh.checkpoint.index import DTYPE, ITEM_BYTES, Shard, StoredBox
-from rankmesh.checkpoint.manifest import FileDigest
+from rankmesh.checkpoint.manifest import FORMAT, FileDigest
 from rankmesh.checkpoint.store import Store, Url, open_store
 from rankmesh.checkpoint.tensor_file import encode_header, raw_bytes
 from rankmesh.checkpoint.tiles import tile_shape, tiles
 from rankmesh.spec.boxes import Box, Part
-from rankmesh.spec.errors import CheckpointError
+from rankmesh.spec.errors import CheckpointError, Error
 
 
 class Attempt(msgspec.Struct, frozen=True):
@@ -51,10 +51,23 @@ def begin_save(url: Url) -> Attempt:
             f"{store.url} is a run folder, and a checkpoint in its place would hide {max(steps)}. "
             "Save to a new folder inside it."
         )
+    parent, _, name = store.url.rpartition("/")
+    if layout.step_in_name(name) is not None and _holds_checkpoint(parent):
+        raise CheckpointError(
+            f"{parent} is itself a checkpoint, which would hide {name} from a resume. Save to another run folder."
+        )
     key = keys.signing_key()
     if not store.is_local:
         keys.remind_to_keep(key)
     return Attempt(store.url, uuid.uuid4().hex, makes_folder=store.is_local and not os.path.exists(store.url))
+
+
+def _holds_checkpoint(url: str) -> bool:
+    try:
+        [head] = open_store(url).read_ranges([(layout.MANIFEST, 0, 64)])
+    except Error:  # a folder that we may write below, but not read
+        return False
+    return head is not None and FORMAT.encode() in head
 
 
 def write_shard(attempt: Attempt, rank: int, parts: Sequence[Part]) -> Receipt:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet, ref
 
@@ -22,9 +23,9 @@ _SAVES_IN_FLIGHT = 2  # each holds a copy of a slot's state
 class Call(Future[T], Generic[T]):
     """A future that can also be awaited. It cannot be cancelled, since later calls count on it."""
 
-    def __init__(self, on_read: Callable[[BaseException], None]) -> None:
+    def __init__(self, calls: "CallQueue") -> None:
         super().__init__()
-        self._on_read = on_read
+        self._calls = calls
         self.set_running_or_notify_cancel()
 
     def result(self, timeout: float | None = None) -> T:
@@ -32,9 +33,21 @@ class Call(Future[T], Generic[T]):
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done():
+            self._calls.refuse_own_thread()
         if (error := super().exception(timeout)) is not None:
-            self._on_read(error)
+            self._calls.mark_read(error)
         return error
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        # asyncio.wait takes anything for one of its own futures, and would never wake from a call on another thread.
+        if getattr(fn, "__module__", None) == "asyncio.tasks":
+            fn = partial(_call_in_loop, asyncio.get_running_loop(), fn)
+        super().add_done_callback(fn)
+
+    def remove_done_callback(self, fn: object) -> int:
+        """For asyncio.wait, whose callbacks do nothing once it has returned."""
+        return 0
 
     def __await__(self) -> Generator[Any, None, T]:
         # Only an awaiter that is still there at the end has read the outcome.
@@ -45,12 +58,17 @@ class Call(Future[T], Generic[T]):
         return self.result()
 
 
+def _call_in_loop(loop: asyncio.AbstractEventLoop, fn: Callable[[Any], object], future: Future[Any]) -> None:
+    with suppress(RuntimeError):  # the loop has been closed
+        loop.call_soon_threadsafe(fn, future)
+
+
 class _Lane:
     """A thread that runs jobs in order. Unlike an executor's, it does not hold up an exit after Ctrl-C."""
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Job[None] | None] = queue.SimpleQueue()
-        self.put = self._jobs.put
+        self.put, self.waiting = self._jobs.put, self._jobs.qsize
         self.thread = threading.Thread(target=self._run, name=name, daemon=True)
         self.thread.start()
 
@@ -80,13 +98,13 @@ class CallQueue:
         threading._register_atexit(_finish_calls, ref(self))  # type: ignore[attr-defined]
 
     def submit(self, job: Job[T]) -> Call[T]:
-        call: Call[T] = Call(self.mark_read)
+        call: Call[T] = Call(self)
         self._calls.put(lambda: self._settle(call, job))
         return call
 
     def submit_save(self, job: Job[Job[T]]) -> Call[T]:
         """`job` runs in its turn. The job that it returns runs beside later calls, and settles the future."""
-        call: Call[T] = Call(self.mark_read)
+        call: Call[T] = Call(self)
 
         def finish(rest: Job[T]) -> None:
             self._settle(call, rest)
@@ -106,14 +124,17 @@ class CallQueue:
         return call
 
     def done(self, value: T) -> Call[T]:
-        call: Call[T] = Call(self.mark_read)
+        call: Call[T] = Call(self)
         call.set_result(value)
         return call
 
-    def wait(self, job: Job[T], after_saves: bool = False) -> T:
-        """Run `job` in its turn, and raise its failure directly."""
-        if self.is_own_thread():
-            raise Error("A future's callback cannot wait for the trainer, whose calls it would block.")
+    @property
+    def pending(self) -> int:
+        return self._calls.waiting()
+
+    def wait(self, job: Job[T], after_saves: bool = False, undo: Callable[[T], object] | None = None) -> T:
+        """Run `job` in its turn, and raise its failure directly. After Ctrl-C, `undo` gets what nobody waits for."""
+        self.refuse_own_thread()
         outcome: Future[T] = Future()
 
         def run() -> None:
@@ -125,9 +146,19 @@ class CallQueue:
                 outcome.set_exception(error)
 
         self._calls.put(run)
-        if error := outcome.exception():
+        try:
+            error = outcome.exception()
+        except KeyboardInterrupt:
+            if undo:
+                outcome.add_done_callback(lambda _: outcome.exception() or undo(outcome.result()))
+            raise
+        if error:
             self.mark_read(error)
         return outcome.result()
+
+    def refuse_own_thread(self) -> None:
+        if self.is_own_thread():
+            raise Error("A future's callback cannot wait for the trainer, whose calls it would block.")
 
     def is_own_thread(self) -> bool:
         return threading.current_thread() in (self._calls.thread, self._saves.thread)

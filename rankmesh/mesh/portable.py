@@ -6,7 +6,7 @@ import marshal
 import pickle
 import site
 import sysconfig
-from contextlib import suppress
+import warnings
 from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
@@ -14,31 +14,37 @@ from typing import Any
 import cloudpickle
 
 from rankmesh.spec.errors import DataError, StepError
+from rankmesh.trainer_rank.step import Work
 
 
 class Portable:
-    """Pickles a value now, and turns back into that value wherever it is itself unpickled."""
+    """Pickles a replica's work now, and turns back into that work wherever it is itself unpickled.
 
-    def __init__(self, what: str, value: Any) -> None:
-        self._what = what
+    The loss and the samples' `meta` go into one pickle, so that a class which both use is still one class.
+    """
+
+    def __init__(self, work: Work) -> None:
         try:
-            self._pickled = _dumps(value)
+            self._pickled = _dumps(work, _users_module(work.loss))
         except Exception as error:
+            try:
+                _Pickler.dumps(work.loss)
+                what = "A sample's meta"
+            except Exception:
+                what = "The loss function"
             raise DataError(
                 f"{what} cannot be sent to the ranks: {error}. It must not hold a trainer, a slot, a lock or a file."
             ) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self._what, self._pickled)
+        return _arrive, (self._pickled,)
 
 
-def _arrive(what: str, pickled: bytes) -> Any:
+def _arrive(pickled: bytes) -> Work:
     try:
         return pickle.loads(pickled)
-    except StepError:
-        raise
     except (Exception, SystemExit) as error:
-        raise StepError(f"{what} could not be unpickled on a rank: {error!r}") from None
+        raise StepError(f"The loss function or a sample's meta could not be unpickled on a rank: {error!r}") from None
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -56,20 +62,27 @@ class _Pickler(cloudpickle.Pickler):
             return buffer.getvalue()
 
 
-def _dumps(value: Any) -> bytes:
-    """A function from the user's own code travels whole, with the globals that it reads as they are now.
+def _dumps(work: Work, module: ModuleType | None) -> bytes:
+    """A function from the user's own `module` travels whole, with the globals that it reads as they are now.
 
-    Sent by name, it would see those that a rank gets by importing its module afresh.
+    Sent by name, it would see those that a rank gets by importing the module afresh.
     """
-    module = _users_module(value)
-    if module is not None and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-        cloudpickle.register_pickle_by_value(module)
-        try:
-            with suppress(TypeError, pickle.PicklingError):  # a global that cannot travel may still be importable
-                return _Pickler.dumps(value)
-        finally:
-            cloudpickle.unregister_pickle_by_value(module)
-    return _Pickler.dumps(value)
+    if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        return _Pickler.dumps(work)
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        return _Pickler.dumps(work)
+    except (TypeError, pickle.PicklingError) as error:
+        problem = error
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+    by_name = _Pickler.dumps(work)
+    warnings.warn(
+        f"The loss reads a global that cannot be sent to the ranks ({problem}). They import {module.__name__} afresh "
+        "instead, and do not see what this program has changed in it.",
+        stacklevel=1,
+    )
+    return by_name
 
 
 def _users_module(value: Any) -> ModuleType | None:

@@ -21,6 +21,7 @@ from rankmesh.spec.errors import MeshError
 from rankmesh.trainer_rank import machine
 from rankmesh.trainer_rank.ranks import Job, results
 from rankmesh.trainer_rank.settings import Settings
+from rankmesh.trainer_rank.step import Work
 
 T = TypeVar("T")
 
@@ -59,8 +60,8 @@ class ProcessMesh:
     def lead(self, work: Job[T]) -> T:
         return work()
 
-    def portable(self, what: str, value: Any) -> Any:
-        return Portable(what, value)
+    def portable(self, work: Work) -> Any:
+        return Portable(work)
 
     def require_same(self, what: str, describe: Job[Any]) -> None:
         """There is only one controller."""

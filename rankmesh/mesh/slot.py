@@ -18,9 +18,17 @@ class Slot(SlotAttributes):
     all slots of a trainer run in the order in which they were made.
     """
 
-    def __init__(self, driver: SlotDriver, calls: CallQueue) -> None:
+    def __init__(self, driver: SlotDriver, calls: CallQueue, trainer: object) -> None:
         super().__init__(driver)
-        self._calls = calls
+        self._calls, self._trainer = calls, trainer
+        self._rewind: Call[None] | None = None
+
+    @property
+    def step(self) -> int:
+        """The `optim_step` calls made so far, skipped ones too. It waits for a `zero_grad` that may take some back."""
+        if self._rewind and not self._calls.is_own_thread():
+            wait([self._rewind])
+        return super().step
 
     def forward(self, samples: Iterable[Any]) -> Call[list[Any]]:
         """An `Output` for each sample, in order, and a list of them for each group."""
@@ -47,10 +55,10 @@ class Slot(SlotAttributes):
 
     def zero_grad(self) -> Call[None]:
         """Drop the gradients. After a failure, also make the slot trainable again, at the last step that ran."""
-        failed = self._driver.record.failure is not None
+        may_rewind = super().step != self._driver.record.steps_run
         call = self._calls.submit(self._driver.zero_grad())
-        if failed and not self._calls.is_own_thread():
-            wait([call])  # so that `step` is right when this returns
+        if may_rewind:
+            self._rewind = call
         return call
 
     def weights(self) -> Call[dict[str, Tensor]]:
@@ -72,7 +80,7 @@ class Slot(SlotAttributes):
     def snapshot(self, name: str) -> Call["Slot"]:
         """A forward-only slot, frozen at the present weights."""
         job = self._driver.snapshot(name)
-        return self._calls.submit(lambda: Slot(job(), self._calls))
+        return self._calls.submit(lambda: Slot(job(), self._calls, self._trainer))
 
     def close(self) -> Call[None]:
         """Free the slot's memory and its name."""

@@ -1,12 +1,10 @@
-import atexit
-import os
+import weakref
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from types import TracebackType
 from typing import Any, Self
 
-from rankmesh.mesh.calls import CallQueue
-from rankmesh.mesh.process_mesh import ProcessMesh
+from rankmesh.mesh.session import Session
 from rankmesh.mesh.slot import Slot
 from rankmesh.spec.errors import ConfigError
 from rankmesh.spec.results import RankInfo
@@ -61,10 +59,8 @@ class Trainer:
             "chat_template": chat_template,
         }
         settings = check_settings(model, topology=topology, hosts=hosts, revision=revision, **self._options)
-        self._start(settings)
-        self._calls = CallQueue()
-        self._closed, self._pid = False, os.getpid()
-        atexit.register(self._close_at_exit)  # after Monarch's own handler was, so that it runs before that
+        self._session = Session(settings)
+        weakref.finalize(self, self._session.close_soon).atexit = False  # slots keep their trainer alive
 
     @property
     def topology(self) -> Topology:
@@ -83,41 +79,37 @@ class Trainer:
         self, name: str, rank: int = 16, alpha: float = 32, targets: Iterable[str] | None = None, seed: int = 0
     ) -> Slot:
         """A new adapter. `targets` are module names such as "q_proj"; by default, every projection."""
-        return self._slot(self._wait(self._driver.lora(name, rank, alpha, targets, seed)))
+        return self._new_slot(self._driver.lora(name, rank, alpha, targets, seed))
 
     def full(self, name: str = "model") -> Slot:
         """A slot that trains every weight. It must be the trainer's only trainable slot."""
-        return self._slot(self._wait(self._driver.full(name)))
+        return self._new_slot(self._driver.full(name))
 
     def load(self, url: Url, name: str | None = None, optimizer: bool = True, trainable: bool = True) -> Slot:
         """A slot from a checkpoint, from the latest one in a run folder, or from a PEFT adapter folder.
 
         `optimizer=False` is a warm start: the weights only, at step 0.
         """
-        return self._slot(self._wait(self._driver.load(url, name, optimizer, trainable), after_saves=True))
+        return self._new_slot(self._driver.load(url, name, optimizer, trainable), after_saves=True)
 
     def ranks(self) -> list[RankInfo]:
-        return self._wait(lambda: self._mesh.call(Engine.info))
+        self._driver.check_open()
+        return self._session.calls.wait(partial(self._session.mesh.call, Engine.info))
 
     def restart(self, topology: Topology | None = None, hosts: Sequence[str] | None = None) -> None:
         """Finish the pending calls and start new ranks, by default on the same topology. Earlier slots are gone."""
-        if self._closed:
+        if self._session.closed:
             self._driver.check_open()
         folder = self._driver.settings.folder
         topology = self.topology if topology is None else topology
         settings = check_settings(
             folder.name, topology=topology, hosts=hosts, revision=folder.revision, **self._options
         )
-        self._calls.drain()
-        if self._mesh.fault:
-            self._calls.mark_read(self._mesh.fault)
-        self._driver.ended = "The ranks were restarted, which ended their slots. Get new ones from trainer.load()."
-        self._mesh.close()
-        self._start(settings)
+        self._session.restart(settings)
 
     def close(self) -> None:
         """Finish the pending calls and end the ranks. Raises the first failure that nobody has read."""
-        if unread := self._shut_down():
+        if unread := self._session.close():
             raise unread
 
     def __enter__(self) -> Self:
@@ -129,33 +121,15 @@ class Trainer:
         if error is None:
             self.close()
         else:
-            self._shut_down()
+            self._session.close(interrupted=isinstance(error, KeyboardInterrupt))
 
-    def _start(self, settings: Settings) -> None:
-        self._mesh = ProcessMesh(settings)
-        try:
-            self._driver = Driver(settings, self._mesh)
-        except BaseException:
-            self._mesh.close()
-            raise
+    @property
+    def _driver(self) -> Driver:
+        return self._session.driver
 
-    def _wait(self, job: Job[Any], after_saves: bool = False) -> Any:
+    def _new_slot(self, job: Job[SlotRecord], after_saves: bool = False) -> Slot:
         self._driver.check_open()
-        return self._calls.wait(job, after_saves)
+        return self._slot(self._session.calls.wait(job, after_saves, undo=lambda made: self._slot(made).close()))
 
     def _slot(self, record: SlotRecord) -> Slot:
-        return Slot(SlotDriver(self._driver, record), self._calls)
-
-    def _shut_down(self) -> BaseException | None:
-        if self._closed:
-            return None
-        self._closed, self._driver.ended = True, "The trainer is closed."
-        atexit.unregister(self._close_at_exit)
-        try:
-            return self._calls.close()
-        finally:  # also on Ctrl-C during the wait
-            self._mesh.close()
-
-    def _close_at_exit(self) -> None:
-        if os.getpid() == self._pid:  # a forked child, such as a data loader's, does not own the ranks
-            self._shut_down()
+        return Slot(SlotDriver(self._driver, record), self._session.calls, self)

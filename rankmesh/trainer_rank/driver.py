@@ -4,6 +4,7 @@ Methods check their arguments at once and return a Job. The caller runs the jobs
 """
 
 import itertools
+import logging
 import os
 from collections.abc import Iterable
 from functools import cache, partial
@@ -24,6 +25,8 @@ from rankmesh.trainer_rank.ranks import Job, Ranks
 from rankmesh.trainer_rank.settings import Settings
 from rankmesh.trainer_rank.sources import BaseWeights, SeededAdapter, Source
 
+log = logging.getLogger("rankmesh")
+
 
 class SlotRecord(msgspec.Struct, eq=False):
     """What the driver knows of a slot."""
@@ -35,11 +38,12 @@ class SlotRecord(msgspec.Struct, eq=False):
     base: BaseModel
     extra: dict[str, Any] = {}
     # As the calls are made:
-    step: int = 0
+    steps_made: int = 0
     closed: bool = False
     # As they run:
     steps_run: int = 0
-    steps_lost: int = 0  # refused since the last failure, and so to be taken off `step`
+    steps_refused: int = 0  # because of a failure before them
+    steps_taken_back: int = 0  # those of them that came before the last `zero_grad`
     updates: int = 0  # steps that were not skipped
     has_gradients: bool = False
     failure: Error | None = None
@@ -87,11 +91,16 @@ class Driver:
                     f"{source.url} was trained on another base model: the weights or the config of {base.name} differ "
                     f"from those of {saved.base.name}{revision} at the time. Start the trainer with that model."
                 )
-            if self.settings.chat_template is None:
+            if self.settings.chat_template is None and saved.base.chat_template != base.chat_template:
+                log.warning(
+                    "%s was trained with another chat template than trainer.tokenizer has. Its saves and exports keep "
+                    "that one; to use it for new samples too, pass it as Trainer(chat_template=...).",
+                    source.url,
+                )
                 base = msgspec.structs.replace(base, chat_template=saved.base.chat_template)
             slot = self.register(self._free_name(saved.slot) if name is None else name, saved.lora, trainable, base)
             if optimizer:
-                slot.step = slot.steps_run = saved.step
+                slot.steps_made = slot.steps_run = saved.step
                 slot.extra, slot.updates = saved.extra, saved.updates if trainable else 0
             return self._create(slot, source)
 

@@ -1,5 +1,6 @@
 """From a caller's samples to each replica's Work, and from the ranks' Reports back to the caller's order."""
 
+import logging
 import math
 import time
 from collections.abc import Mapping
@@ -28,6 +29,8 @@ from rankmesh.trainer_rank.ranks import Ranks
 from rankmesh.trainer_rank.settings import Settings
 from rankmesh.trainer_rank.step import Work
 
+log = logging.getLogger("rankmesh")
+
 _COPIES_IN_TRANSIT = 4  # a result exists on a rank, pickled, received and unpickled
 
 
@@ -45,7 +48,7 @@ class Pass:
     ) -> None:
         started = time.perf_counter()
         shape, topology = settings.folder.shape, settings.topology
-        self._ranks, self._topology = ranks, topology
+        self._ranks, self._topology, self._train = ranks, topology, train
         self._items = items = [_trimmed(item, loss) for item in checked_batch(samples, shape, loss)]
         lineup = Lineup([item.samples for item in items], Cost.of(shape))
         largest, tokens = items[lineup.order[lineup.tokens.argmax()]], int(lineup.tokens.max())
@@ -60,8 +63,7 @@ class Pass:
         recompute = settings.recompute
         if recompute is None:
             recompute = budget > capacity.plain and any(_packed(batch) > capacity.plain for batch in batches)
-        sent_loss = ranks.portable("The loss function", loss)
-        works = [ranks.portable("A sample's meta", Work(share, budget, recompute, sent_loss, train)) for share in plan]
+        works = [ranks.portable(Work(share, budget, recompute, loss, train)) for share in plan]
         self._works = [works[Coordinates.of(topology, rank).dp] for rank in range(topology.ranks)]
         self._metrics = {
             "micro_batches": float(len(batches)),
@@ -73,6 +75,8 @@ class Pass:
         started = time.perf_counter()
         self._ranks.require_same("batch", self._digest)
         reports = self._ranks.call(Engine.run, slot, each=self._works)
+        if self._train and not any(report.has_gradient for report in reports):
+            log.warning("The loss has no gradient for any sample. Does it detach its outputs, or call .item()?")
         arrays = {index: outputs for report in reports for index, outputs in report.outputs.items()}
         samples = [sample for item in self._items for sample in item.samples]
         return StepResult(

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from rankmesh.spec.errors import DataError, Error, MeshError
 from rankmesh.trainer_rank.engine import Engine
 from rankmesh.trainer_rank.ranks import Job, results
+from rankmesh.trainer_rank.step import Work
 
 T = TypeVar("T")
 
@@ -39,8 +40,8 @@ class Peers:
         outcomes: list[Any] = self._exchange(self._outcome(work) if self._rank == 0 else None)
         return results(outcomes)[0]
 
-    def portable(self, what: str, value: Any) -> Any:
-        return value
+    def portable(self, work: Work) -> Any:
+        return work
 
     def require_same(self, what: str, describe: Job[Any]) -> None:
         descriptions = self._exchange(describe()) if self._size > 1 else []

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from rankmesh.spec.errors import Error, MeshError
+from rankmesh.trainer_rank.step import Work
 
 T = TypeVar("T")
 Job = Callable[[], T]  # a call that has been checked and planned, and must run in its turn
@@ -22,8 +23,8 @@ class Ranks(Protocol):
     def lead(self, work: Job[T]) -> T:
         """Do `work` once, in the process that holds the signing key, and give its outcome to all who call this."""
 
-    def portable(self, what: str, value: Any) -> Any:
-        """`value` as it is at this moment, in a form that arrives on the ranks as `value`."""
+    def portable(self, work: Work) -> Any:
+        """`work` as it is at this moment, in a form that arrives on the ranks as `work`."""
 
     def require_same(self, what: str, describe: Job[Any]) -> None:
         """Where several processes issue the commands, refuse to go on unless they describe a call alike."""

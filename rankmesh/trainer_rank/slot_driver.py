@@ -56,10 +56,10 @@ class SlotDriver:
         if not isinstance(adam, Adam):
             raise ConfigError(f"optim_step takes an rm.Adam, such as rm.Adam(lr=1e-4), not {adam!r:.80}.")
         scale, slot = real_number("grad_scale", grad_scale), self.record
-        slot.step += 1
+        slot.steps_made += 1
 
         def job() -> OptimResult:
-            slot.steps_lost += slot.failure is not None
+            slot.steps_refused += slot.failure is not None
             self._check_sound()
             if slot.has_gradients:
                 self._ranks.require_same("optimizer settings", lambda: (adam, scale))
@@ -80,8 +80,7 @@ class SlotDriver:
 
         def job() -> None:
             self._ranks.call(Engine.zero_grad, slot.number)
-            slot.step -= slot.steps_lost
-            slot.steps_lost, slot.has_gradients, slot.failure = 0, False, None
+            slot.steps_taken_back, slot.has_gradients, slot.failure = slot.steps_refused, False, None
 
         return job
 
@@ -129,7 +128,7 @@ class SlotDriver:
         frozen.extra = copy.deepcopy(slot.extra)
 
         def job() -> SlotDriver:
-            frozen.step = frozen.steps_run = slot.steps_run
+            frozen.steps_made = frozen.steps_run = slot.steps_run
             try:
                 if slot.number is None:
                     frozen.number = None
@@ -203,7 +202,7 @@ class SlotAttributes:
     @property
     def step(self) -> int:
         """The `optim_step` calls made so far, skipped ones too."""
-        return self._driver.record.step
+        return self._driver.record.steps_made - self._driver.record.steps_taken_back
 
     @property
     def extra(self) -> dict[str, Any]:

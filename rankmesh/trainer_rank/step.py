@@ -40,6 +40,7 @@ class Report(msgspec.Struct):
     """What a rank made of its Work. The loss runs on one rank of each replica, and only that one reports results."""
 
     loss: float = 0.0
+    has_gradient: bool = False
     outputs: dict[int, list[Arrays]] = {}  # by the item's index
     packed_tokens: int = 0
     metrics: Counter[str] = msgspec.field(default_factory=Counter)
@@ -156,6 +157,7 @@ class Step:
             total = custom_loss(loss, self._work.micro_batches[micro_batch], leaves, self._report.metrics)
         self._report.loss += total.item()
         if self._work.train and total.requires_grad:
+            self._report.has_gradient = True
             try:
                 total.backward()
             except Exception as error:

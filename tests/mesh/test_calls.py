@@ -2,8 +2,11 @@
 
 import asyncio
 import concurrent.futures
+import enum
+import functools
 import logging
 import os
+import signal
 import threading
 import time
 
@@ -62,6 +65,8 @@ def test_a_future_can_be_awaited_and_survives_a_timeout(slot, tmp_path):
         (tmp_path / "go").touch()
         with pytest.raises(rm.StepError):
             await slot.evaluate(BATCH, lambda sample, output: 1 / 0)
+        done, _ = await asyncio.wait([slot.forward(BATCH), slot.forward(BATCH)])
+        assert len(done) == 2
         return await asyncio.gather(held, slot.evaluate(BATCH))
 
     held, plain = asyncio.run(program())
@@ -77,6 +82,74 @@ def test_a_loss_sees_its_globals_as_they_were_at_the_call(slot, monkeypatch):
     first = slot.evaluate(BATCH[:1], scaled_loss)
     monkeypatch.setattr(f"{__name__}.SCALE", 3.0)
     assert (first.result().loss, slot.evaluate(BATCH[:1], scaled_loss).result().loss) == (2, 3)
+
+
+class Side(enum.Enum):
+    GOOD, BAD = 1, 2
+
+
+def sided_loss(sample, output):
+    return torch.tensor(1.0 if sample.meta is Side.GOOD else -1.0)
+
+
+def test_a_class_that_the_loss_and_the_meta_both_use_is_one_class(slot):
+    assert slot.evaluate([BATCH[0].replace(meta=Side.GOOD)], sided_loss).result().loss == 1
+
+
+def test_a_loss_that_has_to_travel_by_name_says_so(slot):
+    def loss(sample, output):
+        return Locked.loss()
+
+    with pytest.warns(UserWarning, match="afresh"):
+        assert slot.evaluate(BATCH[:1], loss).result().loss == 4
+
+
+class Locked:
+    lock = threading.Lock()
+    loss = staticmethod(lambda: torch.tensor(4.0))
+
+
+def test_a_loss_without_any_gradient_is_reported(slot, caplog):
+    slot.forward_backward(BATCH, scaled_loss).result()
+    assert "no gradient" in caplog.text
+
+
+def test_the_step_is_right_after_zero_grad_even_if_the_failure_is_still_to_come(slot, tmp_path):
+    slot.evaluate(BATCH, held_until(tmp_path / "go"))
+    failed = slot.forward_backward(BATCH, lambda sample, output: 1 / 0)
+    slot.optim_step(ADAM)
+    slot.zero_grad()
+    slot.forward_backward(BATCH)
+    slot.optim_step(ADAM)
+    threading.Timer(0.2, (tmp_path / "go").touch).start()
+    assert slot.step == slot.save(tmp_path / "step").result().step == 1
+    assert isinstance(failed.exception(), rm.StepError)
+
+
+def test_a_callback_that_would_block_the_queue_is_refused(trainer, slot, tmp_path):
+    first, second, refused = slot.evaluate(BATCH, held_until(tmp_path / "go")), slot.evaluate(BATCH), []
+
+    def attempt(action, _):
+        with pytest.raises(rm.Error, match="callback cannot wait"):
+            action()
+        refused.append(action)
+
+    for action in (second.result, trainer.close, trainer.restart, trainer.ranks):
+        first.add_done_callback(functools.partial(attempt, action))
+    (tmp_path / "go").touch()
+    assert second.result().loss > 0
+    assert len(refused) == 4
+
+
+def test_a_slot_whose_making_was_interrupted_frees_its_name(trainer, slot, tmp_path):
+    slot.evaluate(BATCH, held_until(tmp_path / "go"))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        trainer.lora("wanted")
+    signal.signal(signal.SIGINT, previous)
+    (tmp_path / "go").touch()
+    trainer.lora("wanted").close()
 
 
 def test_bad_input_is_raised_by_the_call_itself(slot):

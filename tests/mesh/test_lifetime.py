@@ -1,5 +1,6 @@
 """How a trainer starts, breaks and ends."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -81,6 +82,26 @@ def test_closing_finishes_pending_calls_and_raises_a_failure_that_nobody_read(ti
         slot.forward(BATCH)
 
 
+def wait_for_end(process):
+    deadline = time.monotonic() + 30
+    while not has_ended(process) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert has_ended(process)
+
+
+def test_the_ranks_of_a_dropped_trainer_live_as_long_as_its_last_slot(tiny_model):
+    trainer = rm.Trainer(tiny_model())
+    slot, process = trainer.lora("policy"), psutil.Process(trainer.ranks()[0].pid)
+    del trainer
+    gc.collect()
+    assert slot.evaluate(BATCH).result().loss > 0
+    last = slot.evaluate(BATCH)
+    del slot
+    gc.collect()
+    wait_for_end(process)
+    assert last.result().loss > 0
+
+
 UNGUARDED = """
 import sys, time
 import rankmesh as rm
@@ -102,8 +123,5 @@ def test_ranks_end_with_their_controller(tiny_model, tmp_path, killed):
         if killed:
             controller.kill()
         assert controller.wait(60) == (-signal.SIGKILL if killed else 0)
-    deadline = time.monotonic() + 30
-    while not has_ended(rank) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert has_ended(rank)
+    wait_for_end(rank)
     assert (tmp_path / "manifest.json").exists() != killed

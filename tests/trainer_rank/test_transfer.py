@@ -59,6 +59,13 @@ def test_a_save_is_refused_while_gradients_are_pending_and_never_overwrites(rank
     assert rank.load(tmp_path).step == 1
 
 
+def test_a_step_is_not_saved_where_a_checkpoint_above_would_hide_it(rank, tmp_path):
+    slot = rank.lora("policy")
+    slot.save(tmp_path)
+    with pytest.raises(rm.CheckpointError, match="would hide step-000001"):
+        slot.save(tmp_path / "step-000001")
+
+
 def test_a_checkpoint_of_another_base_model_is_refused(rank, tmp_path):
     rank.lora("policy").save(tmp_path / "checkpoint")
     with (
