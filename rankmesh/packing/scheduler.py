@@ -14,7 +14,7 @@ Runs = list[list[np.ndarray]]  # the same, as places in the lineup
 
 # What one more micro-batch costs, in tokens: every weight is read again, and matrix products get smaller.
 _MICRO_BATCH_OVERHEAD = 32
-_SPOILT = 1.005
+_SPOILT = 1.005  # the slowest replica after its cuts, against the best before any
 
 
 def schedule(lineup: Lineup, topology: Topology, max_tokens: int) -> Plan:

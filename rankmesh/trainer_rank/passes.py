@@ -79,26 +79,22 @@ class Pass:
             log.warning("The loss has no gradient for any sample. Does it detach its outputs, or call .item()?")
         arrays = {index: outputs for report in reports for index, outputs in report.outputs.items()}
         samples = [sample for item in self._items for sample in item.samples]
+        timing = {"run_seconds": time.perf_counter() - started}
         return StepResult(
             loss=sum(report.loss for report in reports),
             outputs=[item.nest([_output(fields) for fields in arrays[item.index]]) for item in self._items],
             tokens=sum(len(sample.tokens) for sample in samples),
             scored_tokens=sum(map(scored_count, samples)),
             packed_tokens=sum(report.packed_tokens for report in reports),
-            metrics=self._metrics
-            | {"run_seconds": time.perf_counter() - started}
-            | reported_metrics(reports, self._topology),
+            metrics=self._metrics | timing | reported_metrics(reports, self._topology),
         )
 
     def _digest(self) -> str:
         hasher = blake3()
         for item in self._items:
             for sample in item.samples:
-                hasher.update(
-                    repr(
-                        (item.index, sample.top_k, sample.logits, sample.hidden, sample.entropy, sample.temperature)
-                    ).encode()
-                )
+                asked = sample.top_k, sample.logits, sample.hidden, sample.entropy, sample.temperature
+                hasher.update(repr((item.index, asked)).encode())
                 for field in ARRAY_FIELDS:
                     hasher.update(b"-" if (array := getattr(sample, field)) is None else array.tobytes())
         return hasher.hexdigest()
