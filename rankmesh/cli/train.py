@@ -6,12 +6,14 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 from rankmesh.checkpoint.layout import step_folder
+from rankmesh.checkpoint.store import open_store
 from rankmesh.cli.config_file import apply_config_file
 from rankmesh.cli.console import print_json
 from rankmesh.cli.flags import DataFlags, Json, Model, Revision, refuse_fractions
 from rankmesh.cli.progress import ProgressDisplay
 from rankmesh.cli.rank_flags import RankOptions
 from rankmesh.pipeline.data_options import DataOptions
+from rankmesh.pipeline.exports import record_export
 from rankmesh.pipeline.job import Job, Outputs, check_lengths, describe, export_is_due, prepare
 from rankmesh.pipeline.metrics import read_metrics
 from rankmesh.pipeline.recipe import Recipe
@@ -65,13 +67,18 @@ def _train(
                 if exporting and outputs.export and not stop.signal:
                     slot.export(outputs.export).result()
                     exported = outputs.export
+                    record_export(job.out, _checkpoint_url(job, step), open_store(exported))
         summary = _summary(job, step, exported)
-        display.say(_closing_words(job, summary))
+        display.say(_closing_words(job, summary, exporting))
         if json:
             print_json(summary)
         # Not 0 while work is left, so that `rankmesh train && deploy` stops, and a scheduler runs the job again.
         unfinished = step < job.last_step or (exporting and not exported)
         return 128 + stop.signal if stop.signal and unfinished else 0
+
+
+def _checkpoint_url(job: Job, step: int) -> str:
+    return job.resumes.url if job.resumes and step == job.done else job.out.child(step_folder(step)).url
 
 
 def _summary(job: Job, step: int, exported: str | None) -> dict[str, Any]:
@@ -81,7 +88,7 @@ def _summary(job: Job, step: int, exported: str | None) -> dict[str, Any]:
         "step": step,
         "last_step": job.last_step,
         "resumed_from": job.done or None,
-        "checkpoint": job.resumes.url if job.resumes and step == job.done else job.out.child(step_folder(step)).url,
+        "checkpoint": _checkpoint_url(job, step),
         "export": exported,
         "loss": rows[-1].get("loss"),
         "initial_eval_loss": rows[0].get("initial_eval_loss"),
@@ -91,7 +98,7 @@ def _summary(job: Job, step: int, exported: str | None) -> dict[str, Any]:
     }
 
 
-def _closing_words(job: Job, summary: dict[str, Any]) -> str:
+def _closing_words(job: Job, summary: dict[str, Any], exporting: bool) -> str:
     step, result = summary["step"], "PEFT adapter" if job.lora else "Hugging Face model"
     if summary["status"] == "stopped":
         return f"Stopped after step {step} of {job.last_step}. The same command again resumes from there."
@@ -102,6 +109,8 @@ def _closing_words(job: Job, summary: dict[str, Any]) -> str:
         ending = f"Finished at step {step}."
     if summary["export"]:
         return f"{ending}\nThe {result} is in {summary['export']}."
+    if exporting:
+        return f"{ending}\nStopped before the export. The same command again writes it."
     if job.outputs.export:
-        return f"{ending}\n--export {job.outputs.export} was left as it is."
+        return f"{ending}\nThe {result} of this step is already in {job.outputs.export}."
     return f"{ending}\nFor a {result}, run the same command with --export FOLDER."

@@ -1,5 +1,6 @@
 """Conversations as samples."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -10,7 +11,7 @@ from rankmesh.pipeline.encoder import Encoder, starts_with
 from rankmesh.pipeline.messages import Message, read_messages, read_tools
 from rankmesh.pipeline.omissions import check_rendered, outline
 from rankmesh.pipeline.template import Template
-from rankmesh.spec.errors import DataError
+from rankmesh.spec.errors import ConfigError, DataError
 from rankmesh.spec.sample import IGNORE, Sample
 
 
@@ -29,9 +30,17 @@ def chat_samples(
     A message with `"weight": 0` is context only. What the template would leave out is a `DataError`.
 
     chat_template: Jinja text, or "chatml" for the built-in template that knows tools; by default the tokenizer's.
-    template_kwargs: variables for the template, such as `{"enable_thinking": False}`.
+    template_kwargs: variables for the template, such as `{"enable_thinking": False}`. One that it never reads
+        gives a warning.
     """
+    if not all(hasattr(tokenizer, name) for name in ("apply_chat_template", "added_tokens_decoder")):
+        raise ConfigError(
+            f"chat_samples needs a transformers tokenizer, not {tokenizer!r:.60}. "
+            "Give trainer.tokenizer, or AutoTokenizer.from_pretrained(name)."
+        )
     chats = ChatEncoder(Encoder(tokenizer), chat_template, template_kwargs or {}, datetime.now())
+    for name in chats.template.unread_variables():  # not an error, as one dict may serve several templates
+        warnings.warn(f"template_kwargs sets {name!r}, which the chat template never reads.", stacklevel=2)
     return chats.samples(*read_messages(messages), read_tools(tools))
 
 
@@ -40,7 +49,7 @@ class ChatEncoder:
 
     def __init__(self, encoder: Encoder, template: str | None, variables: Mapping[str, Any], now: datetime) -> None:
         self._encoder = encoder
-        self._template = Template(encoder, template, variables, now)
+        self.template = Template(encoder, template, variables, now)
         self._checked: set[object] = set()
 
     def samples(self, messages: list[Message], weights: list[float], tools: list[Any] | None) -> list[Sample]:
@@ -63,9 +72,9 @@ class ChatEncoder:
     def _turn(self, messages: list[Message], unseen: int, tools: list[Any] | None) -> tuple[np.ndarray, np.ndarray]:
         kind = (unseen == 0, bool(tools), outline(messages[unseen:]))
         if kind not in self._checked:
-            check_rendered(self._template, messages, unseen, tools)
+            check_rendered(self.template, messages, unseen, tools)
             self._checked.add(kind)
-        return self._encoder.encode_pair(*self._template.turn(messages[:-1], messages[-1], tools))
+        return self._encoder.encode_pair(*self.template.turn(messages[:-1], messages[-1], tools))
 
 
 def weighted_sample(tokens: np.ndarray, token_weights: np.ndarray) -> Sample:

@@ -10,6 +10,7 @@ from rankmesh.spec.errors import ConfigError, DataError
 
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "question", "instruction", "query", "problem")
+_INPUTS = ("input", "context", "passage")
 _COMPLETIONS = ("completion", "answer", "output", "response", "solution")
 _TOKENS = ("tokens", "input_ids")
 _SYSTEM = ("system", "system_prompt")
@@ -24,7 +25,7 @@ class Columns(msgspec.Struct, frozen=True):
 
     messages: str | None = None
     prompt: str | None = None
-    input: str | None = None  # follows the prompt after a blank line, as in Alpaca
+    input: str | None = None  # follows the prompt after a blank line, as in Alpaca; "" for none, whatever the row has
     completion: str | None = None
     text: str | None = None
     tokens: str | None = None
@@ -57,8 +58,8 @@ def find_columns(row: dict[str, Any], given: Columns) -> Columns:
 
     readings = [Columns(messages=name) for name in options("messages", _MESSAGES)]
     for prompt in options("prompt", _PROMPTS) or options("prompt", ("input",)):
-        usual_inputs = ("input", "context") if prompt == "instruction" else ()
-        for extra in options("input", usual_inputs) or [""]:
+        inputs = [name for name in options("input", _INPUTS) if name != prompt]
+        for extra in [name for name in inputs if not is_blank(row.get(name))] or inputs[:1] or [""]:
             present = extra if extra and extra in row else None
             readings += [
                 Columns(prompt=prompt, input=present, completion=c) for c in options("completion", _COMPLETIONS)

@@ -25,7 +25,7 @@ class DataOptions:
         encoding: Of a file that is neither UTF-8 nor UTF-16, such as cp1252.
         messages_column: The column of conversations.
         prompt_column: The column of prompts.
-        input_column: A column that is added to the prompt after a blank line.
+        input_column: A column that is added to the prompt after a blank line; '' for none.
         completion_column: The column of answers.
         system_column: The column of system prompts.
         text_column: The column of plain texts.

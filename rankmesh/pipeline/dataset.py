@@ -124,14 +124,13 @@ class DataLoader:
     def _check_options_were_used(self, url: str, parts: set[str], unused: list[str]) -> None:
         options = self._options
         for part, name in options.columns().named().items():
-            if part not in parts:
+            if name and part not in parts:
                 others = f" Columns that are not read: {', '.join(unused)}." if unused else ""
                 raise ConfigError(f"--{part}-column {name}: no row of {url} has that column.{others}")
         if (options.chat_template or options.template_kwargs) and not self._encoder.used_template:
             log.warning("%s has no conversations, so the chat template does not change what is trained.", url)
-        for variable in options.template_variables() if self._encoder.used_template else ():
-            if variable not in str(self.tokenizer().chat_template):
-                raise ConfigError(f"--template-kwargs sets {variable!r}, which the chat template never reads.")
+        if unread := self._encoder.unread_variables():
+            raise ConfigError(f"--template-kwargs sets {unread[0]!r}, which the chat template never reads.")
 
 
 def count(number: int, noun: str) -> str:

@@ -12,6 +12,7 @@ from rankmesh.checkpoint.reader import Checkpoint
 from rankmesh.checkpoint.store import Store, open_store
 from rankmesh.pipeline.data_options import DataOptions
 from rankmesh.pipeline.dataset import DataLoader, Dataset, count
+from rankmesh.pipeline.exports import exports_in
 from rankmesh.pipeline.order import BatchOrder
 from rankmesh.pipeline.recipe import Recipe
 from rankmesh.pipeline.resume import (
@@ -140,14 +141,16 @@ def check_lengths(job: Job, max_tokens: int | None) -> None:
 
 
 def export_is_due(job: Job) -> bool:
-    """False if no export is wanted, or if the run was over already and its export folder is filled."""
+    """False if no export is wanted, or if the run is over and the folder holds its last checkpoint's export."""
     if job.outputs.export is None:
         return False
     store = open_store(job.outputs.export)
     if (present := _entries("--export", store)) and MARKER not in present:
-        if job.done >= job.last_step:
+        found = exports_in(job.out, store)
+        if job.resumes and job.done >= job.last_step and any(export.is_of(job.resumes) for export in found):
             return False
-        raise ConfigError(f"--export {store.url} is not empty, and an export replaces nothing. Give a new folder.")
+        holds = f"holds an earlier export, of step {found[-1].step}" if found else "is not empty"
+        raise ConfigError(f"--export {store.url} {holds}, and an export replaces nothing. Give a new folder.")
     _check_writable("--export", store)
     return True
 

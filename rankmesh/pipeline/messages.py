@@ -4,9 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from rankmesh.pipeline.values import by_folded_key, fold, is_blank, nested, text_of
+from rankmesh.pipeline.values import by_folded_key, fold, is_blank, nested, take_weight, text_of
 from rankmesh.spec.errors import DataError
-from rankmesh.spec.options import real_number
 
 Message = dict[str, Any]
 
@@ -17,6 +16,8 @@ _ROLE_NAMES = {
     "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
 }
 _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
+_SPEAKER = ("role", "from")
+_CONTENT = ("content", "value", "text", "refusal")
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
@@ -49,7 +50,15 @@ def read_tools(tools: Any) -> list[Any] | None:
 
 def looks_like_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, Mapping) and any(fold(key) in ("role", "from") for key in first)
+    return isinstance(first, Mapping) and any(fold(key) in _SPEAKER for key in first)
+
+
+def is_conversation(items: list[Any]) -> bool:
+    """Whether a list that might be one of rows is one of messages. Rows too may have a column `role` or `from`."""
+    if not looks_like_messages(items):
+        return False
+    objects = ({fold(key): value for key, value in item.items()} for item in items if isinstance(item, Mapping))
+    return any(fold(_take(fields, *_SPEAKER)) in _ROLES and fields.keys() & _CONTENT for fields in objects)
 
 
 def _message(given: Any) -> tuple[Message, float]:
@@ -58,15 +67,16 @@ def _message(given: Any) -> tuple[Message, float]:
     if not isinstance(given, Mapping):
         raise DataError(f"a message must be an object with a role and content, not {given!r:.60}.")
     fields = by_folded_key(given)
-    if (speaker := _take(fields, "role", "from")) is None:
+    if (speaker := _take(fields, *_SPEAKER)) is None:
         raise DataError(f'it has no "role", only {", ".join(fields) or "null values"}.')
     if (role := _ROLES.get(fold(speaker))) is None:
         raise DataError(f"the role {speaker!r} is unknown. Use system, user, assistant or tool.")
     if media := [key for key in MEDIA if not is_blank(fields.get(key))]:
         raise DataError(f"it has {media[0]!r}, but only text can be trained.")
 
-    weight = _weight(fields) if role == "assistant" else 0.0
-    content = _take(fields, "content", "value", "text", "refusal")
+    stated = take_weight(fields) if role == "assistant" else 0.0
+    weight = 1.0 if stated is None else stated
+    content = _take(fields, *_CONTENT)
     calls = _take(fields, "tool_calls", "function_call")
     if fold(speaker) == "function_call":  # ShareGPT puts the call where the text would be
         content, calls = None, content
@@ -74,12 +84,13 @@ def _message(given: Any) -> tuple[Message, float]:
     if not is_blank(calls) and (calls := nested(calls, "tool_calls")):
         extras["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list | tuple) else [calls])]
     if not is_blank(reasoning := _take(fields, "reasoning_content", "reasoning", "thinking")):
-        extras["reasoning_content"] = text_of(reasoning, "the reasoning")
+        extras["reasoning_content"] = text_of(reasoning, "the reasoning", weight=weight)
     if extras and role != "assistant":
         raise DataError(f"only the assistant can have {next(iter(extras))}, but the role is {speaker!r}.")
     if content is None and not extras and role != "tool":
         raise DataError(f"this {role} message has no content.")
-    text = "" if content is None else _tool_result(content) if role == "tool" else text_of(content, "the content")
+    content = "" if content is None else content
+    text = _tool_result(content) if role == "tool" else text_of(content, "the content", weight=weight)
     # Other keys, such as `name` and `tool_call_id`, are for the template.
     return {"role": role, "content": text, **extras, **fields}, weight
 
@@ -88,15 +99,6 @@ def _take(fields: dict[str, Any], *names: str) -> Any:
     """Remove all these spellings of a field, and return the first that says something."""
     values = [fields.pop(name) for name in names if name in fields]
     return next((value for value in values if not is_blank(value)), values[0] if values else None)
-
-
-def _weight(fields: dict[str, Any]) -> float:
-    weight = _take(fields, "weight", "train", "training", "loss")
-    if is_blank(weight):
-        return 1.0
-    if isinstance(weight, str):
-        weight = nested(weight.lower(), "the weight")
-    return real_number("the weight", int(weight) if isinstance(weight, bool) else weight, at_least=0, error=DataError)
 
 
 def _tool_call(given: Any) -> dict[str, Any]:
@@ -120,5 +122,5 @@ def _tool_result(content: Any) -> str:
     first = content[0] if isinstance(content, list) and content else None
     kind = fold(by_folded_key(first).get("type")) if isinstance(first, Mapping) else None
     if isinstance(content, str) or kind in ("text", "input_text", "output_text", "image", "image_url", "input_image"):
-        return text_of(content, "the content")
+        return text_of(content, "the content", weight=0)
     return json.dumps(content, ensure_ascii=False, default=str)

@@ -3,11 +3,15 @@
 Looking for the real text would not do: templates trim and escape it, and a tool's name may also occur in the content.
 """
 
+import re
 from typing import Any
 
 from rankmesh.pipeline.messages import Message
 from rankmesh.pipeline.template import OTHER_TEMPLATE, Template
 from rankmesh.spec.errors import DataError
+
+_OPEN, _CLOSE = "<think>", "</think>"
+_THINK_TAG = re.compile(f"({_OPEN}|{_CLOSE})")
 
 
 def outline(messages: list[Message]) -> tuple[object, ...]:
@@ -15,8 +19,9 @@ def outline(messages: list[Message]) -> tuple[object, ...]:
     return tuple(
         (
             m["role"],
-            bool(m["content"].strip()),
-            _thinks_inline(m),
+            tuple(
+                piece if piece in (_OPEN, _CLOSE) else bool(piece.strip()) for piece in _THINK_TAG.split(m["content"])
+            ),
             "reasoning_content" in m,
             len(m.get("tool_calls", ())),
         )
@@ -47,15 +52,28 @@ class _Marks:
         marked, where = dict(message), f"messages[{index}]"
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [call | {"function": self._function(where)} for call in calls]
-        if message["content"].strip():
-            what = "tool result in" if message["role"] == "tool" else f"{message['role']} text of"
-            marked["content"] = self._new(f"the {what} {where}" + (", which also calls a tool" if calls else ""))
-        # Templates drop the reasoning of earlier turns on purpose; only that of the trained turn must be there.
-        if trained and _thinks_inline(message):
-            marked["content"] = f"<think>\n{self._new(f'the reasoning of {where}')}\n</think>\n\n{marked['content']}"
+        marked["content"] = self._content(message, where, trained)
         if trained and "reasoning_content" in message:
             marked["reasoning_content"] = self._new(f"the reasoning of {where}")
         return marked
+
+    def _content(self, message: Message, where: str, trained: bool) -> str:
+        """Templates cut the content at think tags, so the tags stay and each stretch between them has its own mark."""
+        role, pieces = message["role"], _THINK_TAG.split(message["content"])
+        tags = pieces[1::2]
+        what = f"the tool result in {where}" if role == "tool" else f"the {role} text of {where}"
+        also = ", which also calls a tool" if "tool_calls" in message else ""
+        for index, (before, after) in enumerate(zip([None, *tags], [*tags, None], strict=True)):
+            if not (text := pieces[2 * index].strip()):
+                continue
+            if role == "assistant" and before != _CLOSE and after == _CLOSE:
+                # Templates drop the reasoning of earlier turns on purpose; only that of the trained turn must be there.
+                mark = self._new(f"the reasoning of {where}") if trained else text
+            else:
+                place = f" before a {after}" if after else f" after the last {before}" if before else ""
+                mark = self._new(what + place + also)
+            pieces[2 * index] = pieces[2 * index].replace(text, mark, 1)
+        return "".join(pieces)
 
     def _function(self, where: str) -> dict[str, Any]:
         name = self._new(f"a tool call of {where}")
@@ -65,8 +83,3 @@ class _Marks:
         mark = f"RankmeshProbe{len(self.meanings)}x"
         self.meanings[mark] = meaning
         return mark
-
-
-def _thinks_inline(message: Message) -> bool:
-    reasoning, close, _ = message["content"].partition("</think>")
-    return bool(close and reasoning.replace("<think>", "").strip())

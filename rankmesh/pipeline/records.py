@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from rankmesh.pipeline.messages import is_conversation
 from rankmesh.pipeline.values import fold
 from rankmesh.spec.errors import DataError
 
@@ -74,7 +75,7 @@ def _rows(name: str, where: str, document: Any) -> Iterator[Record]:
         lists = [(fold(key), value) for key, value in document.items() if isinstance(value, list)]
         if len(lists) == 1 and lists[0][0] in _WRAPPERS:
             document = lists[0][1]
-    if isinstance(document, list):
+    if isinstance(document, list) and not is_conversation(document):
         yield from (Record(f"{name} row {number}", value) for number, value in enumerate(document, 1))
     else:
         yield Record(where, document)

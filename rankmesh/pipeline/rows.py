@@ -43,6 +43,9 @@ class RowEncoder:
     def _chats(self) -> ChatEncoder:
         return ChatEncoder(self.encoder, self._template, self._variables, self._now)
 
+    def unread_variables(self) -> list[str]:
+        return self._chats.template.unread_variables() if self.used_template else []
+
     def samples(self, row: dict[str, Any], columns: Columns, from_csv: bool) -> list[Sample]:
         if media := [name for name in MEDIA if not is_blank(row.get(name))]:
             raise DataError(f"the row has {media[0]!r}, but only text can be trained.")
@@ -52,7 +55,7 @@ class RowEncoder:
         if columns.tokens:
             return [token_sample(row, columns.tokens)]
         if columns.text:
-            text = self.encoder.with_end(text_of(row[columns.text], repr(columns.text)))
+            text = self.encoder.with_end(text_of(row[columns.text], repr(columns.text), weight=1))
             tokens = self.encoder.with_start(self.encoder.encode(text))
             return [weighted_sample(tokens, np.ones(len(tokens)))]
         if columns.messages:
@@ -61,10 +64,9 @@ class RowEncoder:
 
     def _pair(self, row: dict[str, Any], columns: Columns, from_csv: bool) -> list[Sample]:
         assert columns.prompt and columns.completion
-        prompt, completion = (_side(row[name], name, from_csv) for name in (columns.prompt, columns.completion))
-        if extra := _optional_text(row, columns.input):
-            if not isinstance(prompt, str):
-                raise DataError(f"{columns.input!r} cannot be added to a prompt that is a list of messages.")
+        prompt = _side(row[columns.prompt], columns.prompt, from_csv, weight=0)
+        completion = _side(row[columns.completion], columns.completion, from_csv, weight=1)
+        if extra := _input_text(row, columns.input, prompt):
             prompt = f"{prompt}\n\n{extra}" if prompt else extra
         if is_blank(prompt):
             raise DataError(f"{columns.prompt!r} is empty, so the answer has nothing to follow.")
@@ -112,15 +114,24 @@ def unused_columns(row: dict[str, Any], columns: Columns) -> list[str]:
     return [name for name, value in row.items() if name not in used and not is_blank(value)]
 
 
-def _side(value: Any, name: str, from_csv: bool) -> str | list[Any]:
+def _side(value: Any, name: str, from_csv: bool, weight: float) -> str | list[Any]:
     """A prompt or a completion: text, or a list of messages."""
     if from_csv and value.lstrip().startswith("["):
         with contextlib.suppress(DataError):
             value = parsed if looks_like_messages(parsed := nested(value, name)) else value
     if looks_like_messages([value]):
         return [value]
-    return value if looks_like_messages(value) else "" if is_blank(value) else text_of(value, repr(name))
+    return value if looks_like_messages(value) else "" if is_blank(value) else text_of(value, repr(name), weight=weight)
+
+
+def _input_text(row: dict[str, Any], name: str | None, prompt: str | list[Any]) -> str:
+    try:
+        if (text := _optional_text(row, name)) and not isinstance(prompt, str):
+            raise DataError(f"{name!r} cannot be added to a prompt that is a list of messages.")
+    except DataError as error:
+        raise DataError(f"{error} To train without it, give --input-column ''.") from None
+    return text
 
 
 def _optional_text(row: dict[str, Any], name: str | None) -> str:
-    return "" if name is None or is_blank(row.get(name)) else text_of(row[name], repr(name))
+    return "" if name is None or is_blank(row.get(name)) else text_of(row[name], repr(name), weight=0)

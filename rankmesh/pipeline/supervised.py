@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import time
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
 import msgspec
 
 from rankmesh.checkpoint.layout import step_folder
-from rankmesh.pipeline.dataset import Dataset
+from rankmesh.pipeline.dataset import Dataset, count
 from rankmesh.pipeline.job import Job
 from rankmesh.pipeline.metrics import Metrics, MetricsFile
 from rankmesh.pipeline.order import BatchOrder
 from rankmesh.pipeline.stop import StopRequest
-from rankmesh.spec.errors import DataError
+from rankmesh.spec.errors import DataError, Error
 from rankmesh.spec.results import CheckpointInfo, OptimResult, StepResult
 from rankmesh.spec.sample import Sample, scored_count
 
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
     from rankmesh.mesh.trainer import Trainer
 
 _SHORT_RUN = 20  # steps; a run this short has less to lose than a trial of its longest sample would cost
+_SKIPS_IN_A_ROW = 3  # skipped steps leave the weights alone, so after this many it is not the batch's fault
+
+
+class DivergenceError(Error):
+    """The run's numbers are no longer finite."""
 
 
 class Reporter(Protocol):
@@ -35,6 +41,7 @@ class _Submitted(msgspec.Struct, frozen=True):
     step: int
     lr: float
     when: float
+    probe: Sample  # one of the step's, to try the new weights on before they are saved
     result: Future[StepResult]
     update: Future[OptimResult]
 
@@ -53,6 +60,7 @@ class SupervisedLoop:
         self._metrics = MetricsFile(job.out, slot.step)
         self._batches = job.order.after(slot.step)
         self._saves: list[Future[CheckpointInfo]] = []
+        self._last_saved = job.resumes.url if job.resumes else None
         self._last_read = 0.0
 
     def run(self) -> None:
@@ -77,11 +85,38 @@ class SupervisedLoop:
             self._metrics.add(row)
             self._reporter.step(row)
             ending = following is None and (step == job.last_step or stop.signal)
-            if ending or job.saves_at(step):
-                self._metrics.sync()
-                self._saves.append(self._slot.save(job.out.child(step_folder(step)).url, job.state.as_extra()))
+            self._check_skips(step)
+            if ending or (job.saves_at(step) and not row["skipped"]):
+                self._save(current)
+            elif job.saves_at(step):
+                self._reporter.say(f"Step {step} is not saved, as the run may have diverged.")
             self._collect_saves(wait=bool(ending))
             current = None if ending else following or self._submit()
+
+    def _check_skips(self, step: int) -> None:
+        limit = min(_SKIPS_IN_A_ROW, self._job.last_step)
+        if sum(bool(row.get("skipped")) for row in self._metrics.rows[-limit:]) == limit:
+            self._give_up(f"the gradient was not finite for {count(limit, 'step')} in a row, up to step {step}")
+
+    def _save(self, submitted: _Submitted) -> None:
+        """A step's loss is from before its update, so it cannot tell whether that update has ruined the weights."""
+        step = submitted.step
+        if not math.isfinite(submitted.result.result().loss):
+            self._give_up(f"the loss of step {step} is not finite")
+        if not math.isfinite(self._slot.evaluate([submitted.probe]).result().loss):
+            self._give_up(f"the loss is not finite after the update of step {step}")
+        self._metrics.sync()
+        self._saves.append(self._slot.save(self._job.out.child(step_folder(step)).url, self._job.state.as_extra()))
+
+    def _give_up(self, reason: str) -> NoReturn:
+        self._metrics.sync()
+        self._collect_saves(wait=True)
+        advice = f"Start again with a lower --lr than {self._job.recipe.peak_lr:g}, or more --warmup-steps"
+        if self._last_saved is None:
+            raise DivergenceError(f"the run has diverged: {reason}. There is no checkpoint. {advice}.")
+        raise DivergenceError(
+            f"the run has diverged: {reason}. The last checkpoint is {self._last_saved}. {advice}, in another --out."
+        )
 
     def _try_longest(self) -> None:
         """If a sample does not fit in memory, find out now and not when its turn comes."""
@@ -98,7 +133,7 @@ class SupervisedLoop:
         adam = self._job.recipe.adam(step, self._job.last_step)
         result = self._slot.forward_backward(samples)
         update = self._slot.optim_step(adam, grad_scale=1 / sum(map(scored_count, samples)))
-        return _Submitted(step, adam.lr, when, result, update)
+        return _Submitted(step, adam.lr, when, samples[0], result, update)
 
     def _read(self, submitted: _Submitted) -> Metrics:
         result, update = submitted.result.result(), submitted.update.result()
@@ -133,7 +168,8 @@ class SupervisedLoop:
         """A save that failed raises here, so that no hours are trained which could not be kept."""
         for future in [future for future in self._saves if wait or future.done()]:
             self._saves.remove(future)
-            self._reporter.say(f"Saved {future.result().url}")
+            self._last_saved = future.result().url
+            self._reporter.say(f"Saved {self._last_saved}")
 
 
 def _samples(data: Dataset, rows: list[int]) -> list[Sample]:

@@ -13,8 +13,8 @@ from rankmesh.spec.errors import ConfigError, DataError
 
 BUILT_IN = ("chatml",)
 OTHER_TEMPLATE = (
-    "Give another template: --chat-template chatml (chat_template= in Python) knows tools and reasoning, "
-    "and a Jinja file works too."
+    'Give another template: --chat-template chatml, or chat_samples(chat_template="chatml") in Python, '
+    "knows tools and reasoning, and a Jinja file works too."
 )
 MARK = "RankmeshMark"  # plain letters, so that no filter of a template changes it
 
@@ -42,6 +42,14 @@ class Template:
             raise ConfigError(f"the chat template {text!r:.60} is neither Jinja text nor {' or '.join(BUILT_IN)}.")
         self._encoder, self._text, self._variables, self._now = encoder, text, dict(variables), now
         self._closing: str | None = None
+
+    def unread_variables(self) -> list[str]:
+        """Those that the template never names, and so has no use for."""
+        own = self._encoder.tokenizer.chat_template
+        named = own if isinstance(own, dict) else {"default": own}
+        texts = named.values() if self._text is None else [named.get(self._text, self._text)]
+        words = {word for text in texts for word in re.findall(r"\w+", text)}
+        return [name for name in self._variables if name not in words]
 
     def render(self, messages: list[Message], tools: list[Any] | None, *, prompt: bool) -> str:
         tokenizer = self._encoder.tokenizer

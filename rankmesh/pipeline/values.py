@@ -8,6 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rankmesh.spec.errors import DataError
+from rankmesh.spec.options import real_number
+
+_WEIGHT_NAMES = ("weight", "loss_weight", "loss_mask", "loss", "train", "training", "trainable")
 
 
 def fold(name: object) -> str:
@@ -31,20 +34,37 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value or value == []
 
 
-def text_of(value: Any, name: str) -> str:
-    """Text, a number, or content parts that are all text."""
+def take_weight(fields: dict[str, Any]) -> float | None:
+    """Remove every spelling of the weight from folded fields. None if there is none; a 0 or false in any wins."""
+    given = [fields.pop(name) for name in _WEIGHT_NAMES if name in fields]
+    weights = {_weight(value) for value in given if not is_blank(value)}
+    if 0 in weights:
+        return 0.0
+    if len(scales := weights - {1.0}) > 1:
+        raise DataError(f"there are different weights, {' and '.join(map(str, sorted(scales)))}. Keep one.")
+    return max(scales or weights, default=None)
+
+
+def _weight(value: Any) -> float:
+    if isinstance(value, str):
+        value = nested(value.lower(), "the weight")
+    return real_number("the weight", int(value) if isinstance(value, bool) else value, at_least=0, error=DataError)
+
+
+def text_of(value: Any, name: str, *, weight: float) -> str:
+    """Text, a number, or content parts that are all text. `weight` is the whole's, and no part may ask for another."""
     if isinstance(value, str):
         return value
     if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
         return str(value)
     if isinstance(value, list | tuple):
-        return "".join(_text_part(part, name) for part in value)
+        return "".join(_text_part(part, name, weight) for part in value)
     if isinstance(value, Mapping) and "type" in by_folded_key(value):
-        return _text_part(value, name)
+        return _text_part(value, name, weight)
     raise DataError(f"{name} must be text, not {value!r:.60}.")
 
 
-def _text_part(part: Any, name: str) -> str:
+def _text_part(part: Any, name: str, weight: float) -> str:
     if not isinstance(part, Mapping):
         # A list of bare strings is as likely to be alternative answers as pieces of one.
         raise DataError(f'{name} must be text or a list of {{"type": "text", "text": ...}}, but holds {part!r:.60}.')
@@ -54,6 +74,11 @@ def _text_part(part: Any, name: str) -> str:
         raise DataError(f"{name} has a part of type {kind!r}, but only text can be trained.")
     if not isinstance(fields.get("text"), str):
         raise DataError(f'{name} has a part without "text": {part!r:.60}.')
+    if (own := take_weight(fields)) not in (None, weight):
+        raise DataError(
+            f"{name} has weight {weight:g}, but one of its parts asks for {own:g}, and parts cannot be weighted. "
+            "Put the weight on the assistant's message, or give tokens with a loss_mask."
+        )
     return fields["text"]
 
 

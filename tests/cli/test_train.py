@@ -151,6 +151,28 @@ def test_more_steps_continue_a_finished_run_as_if_it_had_been_longer(command, re
     assert_same_run(tmp_path, reference, 20)
 
 
+def test_a_diverged_run_fails_without_a_checkpoint_or_an_export(command, tmp_path, capsys):
+    assert run(command(tmp_path / "run", lr=1e30, save_every=1, export=tmp_path / "adapter")) == 1
+    output = capsys.readouterr()
+    assert "the run has diverged" in output.err
+    assert "lower --lr than 1e+30" in output.err
+    assert "Finished" not in output.out
+    assert [path.name for path in tmp_path.rglob("*")] == ["run", "metrics.jsonl"]
+
+
+def test_only_the_export_of_the_last_checkpoint_counts_as_done(home, command, reference, tmp_path, capsys):
+    out, export = tmp_path / "run", tmp_path / "adapter"
+    assert run(command(out, steps=2, export=export)) == 0
+    (export / "README.md").write_text("Mine.")
+    assert run(command(out, steps=2, export=export)) == 0
+    assert f"of this step is already in {export}" in capsys.readouterr().out
+    assert run(command(out, steps=2, export=home / "adapter")) == 2  # another run's, with files of the same sizes
+    assert "is not empty" in capsys.readouterr().err
+    assert run(command(out, steps=3)) == 0
+    assert run(command(out, steps=3, export=export)) == 2
+    assert "holds an earlier export, of step 2" in capsys.readouterr().err
+
+
 def test_an_earlier_checkpoint_resumes_on_two_ranks_within_rounding(command, reference, tmp_path):
     shutil.copytree(reference / "step-000020", tmp_path / "step-000020")
     shutil.copy(reference / "metrics.jsonl", tmp_path)

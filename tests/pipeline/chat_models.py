@@ -22,7 +22,7 @@ QWEN3 = r"""
   {%- if m.role == 'user' %}{% set seen.user = seen.user - 1 %}{% endif %}
   {%- if m.role == 'assistant' %}
     {%- set parts = m.content.split('</think>') %}
-    {%- set thought = m.reasoning_content or (parts[0].replace('<think>', '').strip() if parts[1:] else '') %}
+    {%- set thought = m.reasoning_content or (parts[0].split('<think>')[-1].strip() if parts[1:] else '') %}
     {%- if seen.user < 0 and (thought or loop.last) %}{{ '<think>\n' + thought + '\n</think>\n\n' }}{% endif %}
     {{- parts[-1].lstrip() }}
     {%- for call in m.tool_calls or [] %}{{ '<call>' + call.function | tojson + '</call>' }}{% endfor %}

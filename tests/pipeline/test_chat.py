@@ -1,5 +1,6 @@
 import copy
 import random
+import warnings
 from datetime import datetime
 
 import pytest
@@ -28,6 +29,10 @@ def say(role):
 
 
 system, user, assistant, tool = map(say, ("system", "user", "assistant", "tool"))
+
+
+def part(text, **fields):
+    return {"type": "text", "text": text, **fields}
 
 
 def call(name="find", arguments='{"id": 7}'):
@@ -173,6 +178,49 @@ def test_weights_choose_and_scale_turns(texts, tokenizer):
     assert sample.weights[sample.targets != -100].tolist() == [0.5, 0.5, 1, 1]
 
 
+@pytest.mark.parametrize(
+    "flags", [{"loss_mask": 0}, {"Loss Weight": "0"}, {"loss_mask": False}, {"weight": 1, "train": False}]
+)
+def test_every_spelling_of_weight_0_makes_a_turn_context(texts, flags):
+    assert texts([user("Q"), assistant("A", **flags), assistant("B")]) == [f"{ASKED}A{END}\n{START}assistant\n«B{END}»"]
+
+
+def test_a_mask_and_parts_may_repeat_what_the_weight_says(tokenizer):
+    reply = assistant([part("A", weight=0.5)], loss_mask=1, loss_weight=0.5)
+    [sample] = rm.chat_samples([user([part("Q", train=False)]), reply], tokenizer)
+    assert sample.weights[sample.targets != -100].tolist() == [0.5, 0.5]
+
+
+def test_think_tags_are_kept_where_the_template_keeps_them_and_earlier_reasoning_may_go(texts):
+    assert texts([user("Q"), assistant("S <think>r</think> a</think>b")]) == [
+        f"{ASKED}«S <think>r</think> a</think>b{END}»"
+    ]
+    [text] = texts([user("Q"), assistant("<think>r</think>A", weight=0), user("a</think>b"), assistant("B")], QWEN3)
+    assert text.startswith(f"{ASKED}A{END}\n{START}user\na</think>b{END}")
+
+
+def test_a_well_formed_think_block_does_not_vouch_for_a_later_row(tokenizer):
+    chats = ChatEncoder(Encoder(tokenizer), QWEN3, {}, datetime.now())
+    chats.samples(*read_messages([user("Q"), assistant("<think>r</think>a")]), None)
+    with pytest.raises(rm.DataError, match="leaves out the assistant text"):
+        chats.samples(*read_messages([user("Q"), assistant("Sure. <think>r</think>a")]), None)
+
+
+@pytest.mark.parametrize("typo", ["enable_thinkng", "enable_think"])
+def test_only_a_variable_that_the_template_never_reads_gives_a_warning(texts, typo):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        texts([user("Q"), assistant("A")], QWEN3, template_kwargs={"enable_thinking": False, typo: False})
+    assert [(str(warning.message), warning.filename) for warning in caught] == [
+        (f"template_kwargs sets {typo!r}, which the chat template never reads.", __file__)
+    ]
+
+
+@pytest.mark.parametrize("given", ["model-name", None])
+def test_what_is_not_a_tokenizer_is_refused(given):
+    with pytest.raises(rm.ConfigError, match=f"needs a transformers tokenizer, not {given!r}"):
+        rm.chat_samples([user("Q"), assistant("A")], given)
+
+
 def test_dialects_give_the_same_sample(texts):
     parts = [{"type": "text", "text": "A"}, {"Type": "Text", "TEXT": "B"}]
     expected = [f"{ASKED}«AB{END}»"]
@@ -207,6 +255,11 @@ WITHOUT_TOOL_ROLE = CHATML.replace("in messages", "in messages if m.role != 'too
         (WITHOUT_TOOL_ROLE, [assistant("A"), tool("Q"), assistant("B")], None, r"the tool result in messages\[2\]"),
         (CHATML, [assistant("A"), user("R"), assistant("hm", reasoning_content="hm")], None, "the reasoning"),
         (R1.replace(r"'<think>\n'", "''"), [assistant("<think>hm</think>A")], None, "the reasoning"),
+        (QWEN3, [assistant("Sure. <think>r</think> a")], None, r"the assistant text of messages\[1\] before a <think>"),
+        (QWEN3, [assistant("Use </think> then </think> again.")], None, "the assistant text .* before a </think>"),
+        (QWEN3, [assistant("Use </think> here.", reasoning_content="r")], None, "the reasoning"),
+        (QWEN3, [assistant("S<think>r</think>a", weight=0), user("R"), assistant("B")], None, "the assistant text"),
+        (R1, [assistant("<think>r</think>a</think>b")], None, "the assistant text"),
         (CHATML, [assistant("A")], [{"name": "find"}], "the list of tools"),
     ],
 )
@@ -223,6 +276,10 @@ def test_what_a_template_leaves_out_is_an_error_that_names_one_that_does_not(
         (user("R"), "no assistant turn"),
         (assistant("A", weight=0), "every assistant turn has weight 0"),
         (assistant("A", weight=-1), "weight must be"),
+        (assistant("A", weight=2, loss_weight=3), "different weights, 2.0 and 3.0"),
+        (assistant("A", loss_mask=[0, 1]), "weight must be"),
+        (assistant([part("A", train=False), part("B")]), "has weight 1, but one of its parts asks for 0"),
+        (assistant([part("A", weight=1)], weight=0), "has weight 0, but one of its parts asks for 1"),
         (assistant(None), r"messages\[1\]: this assistant message has no content"),
         ({"role": "asistant", "content": "A"}, "'asistant' is unknown"),
         (assistant([{"type": "image_url", "image_url": {"url": "cat.png"}}]), "only text"),
@@ -237,7 +294,7 @@ def test_a_bad_conversation_is_refused(texts, message, complaint):
 
 
 def test_a_missing_template_names_the_built_in_one():
-    with pytest.raises(rm.ConfigError, match=r"no chat template.*chatml"):
+    with pytest.raises(rm.ConfigError, match=r'no chat template.*chat_samples\(chat_template="chatml"\)'):
         rm.chat_samples([user("Q"), assistant("A")], byte_tokenizer(None))
 
 

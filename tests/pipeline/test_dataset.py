@@ -57,6 +57,9 @@ def texts(load):
         ({"system_prompt": "S", "question": "Q", "response": "A"}, SYSTEM + CHAT),
         ({"instruction": "Q", "input": "", "output": "A"}, CHAT),
         ({"instruction": "Q", "input": "I", "output": "A"}, CHAT.replace("Q", "Q\n\nI")),
+        ({"question": "Q", "context": "C", "answer": "A"}, CHAT.replace("Q", "Q\n\nC")),
+        ({"input": "Q", "context": "C", "output": "A"}, CHAT.replace("Q", "Q\n\nC")),
+        ({"query": "Q", "input": "", "context": "C", "answer": "A"}, CHAT.replace("Q", "Q\n\nC")),
         ({"input": "Q", "output": "A"}, CHAT),
         ({"text": "QA"}, "Q«A</s>»"),
     ],
@@ -128,6 +131,25 @@ def test_two_readings_are_an_error_whose_flags_work(load, texts):
     assert texts(rows, completion_column="output") == [CHAT.replace("Q", "Q\n\nI")]
 
 
+def test_the_user_chooses_between_two_contexts_or_for_none(load, texts):
+    rows = [{"question": "Q", "input": "I", "context": "C", "answer": "A"}]
+    with pytest.raises(DataError, match=r"--input-column input .*; or .*--input-column context"):
+        load(rows)
+    assert texts(rows, input_column="context") == [CHAT.replace("Q", "Q\n\nC")]
+    assert texts(rows, input_column="") == [CHAT]
+
+
+@pytest.mark.parametrize("key", ["content", "text"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_file_that_is_one_list_of_messages_is_one_conversation(texts, key, indent):
+    assert texts(json.dumps([{"role": "user", key: "Q"}, {"role": "assistant", key: "A"}], indent=indent)) == [CHAT]
+
+
+def test_an_array_of_rows_may_have_a_column_called_from_or_role(texts):
+    assert texts(json.dumps([{"from": "wiki", "text": "QA"}] * 2)) == ["Q«A</s>»"] * 2
+    assert texts(json.dumps([{"role": "user", "question": "Q", "answer": "A"}] * 2)) == [CHAT] * 2
+
+
 def test_other_column_names_are_given_by_flags_and_unread_columns_are_reported(load, texts):
     rows = [{"Frage": "Q", "Die Antwort": "A", "id": 1}]
     with pytest.raises(DataError, match=r"It has 'frage', 'die_antwort', 'id'.*--prompt-column"):
@@ -147,6 +169,8 @@ BAD_ROWS = [
     ({"question": "", "answer": "A"}, "'question' is empty"),
     ({"question": "Q", "answer": ["A", "B"]}, "must be text"),
     ({"question": "Q", "answer": "A", "image": "cat.png"}, "only text"),
+    ({"question": "Q", "context": ["C", "D"], "answer": "A"}, "--input-column ''"),
+    ({"question": "Q", "answer": [{"type": "text", "text": "A", "weight": 0}]}, "parts cannot be weighted"),
     ({"messages": [Q]}, "no assistant turn"),
     ({"messages": [Q, A | {"content": ""}]}, "says nothing"),
     ({"messages": [Q, A | {"tool_calls": [{"name": "find"}]}]}, "--chat-template chatml"),

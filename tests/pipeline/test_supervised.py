@@ -1,6 +1,7 @@
 """The order of the loop's calls, seen by a slot that computes nothing. `tests/cli/test_train.py` trains for real."""
 
 import json
+import math
 import signal
 from concurrent.futures import Future
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from rankmesh.pipeline.job import Outputs, prepare
 from rankmesh.pipeline.metrics import read_metrics
 from rankmesh.pipeline.recipe import Recipe
 from rankmesh.pipeline.stop import StopRequest
-from rankmesh.pipeline.supervised import SupervisedLoop
+from rankmesh.pipeline.supervised import DivergenceError, SupervisedLoop
 
 
 def done(result=None, error=None):
@@ -25,18 +26,23 @@ def done(result=None, error=None):
 
 
 class RecordingSlot:
-    def __init__(self, job, save_error=None):
-        self.job, self.save_error = job, save_error
+    def __init__(self, job, save_error=None, bad_batches=(), ruined_by=math.inf):
+        """`ruined_by` is the step after whose update no loss is finite."""
+        self.job, self.save_error, self.bad_batches, self.ruined_by = job, save_error, bad_batches, ruined_by
         self.step, self.events = 0, []
 
     def forward_backward(self, samples):
         self.events.append(f"send {self.step + 1}")
-        return done(StepResult(6.0, [], 8, 6, 8, {}))
+        self.finite = self.step < self.ruined_by and self.step + 1 not in self.bad_batches
+        return done(StepResult(6.0 if self.finite else math.nan, [], 8, 6, 8, {}))
+
+    def evaluate(self, samples):
+        return done(StepResult(3.0 if self.step < self.ruined_by else math.nan, [], 4, 3, 4, {}))
 
     def optim_step(self, adam, grad_scale):
         assert grad_scale == 1 / 6
         self.step += 1
-        return done(OptimResult(1.0, False))
+        return done(OptimResult(1.0 if self.finite else math.nan, not self.finite))
 
     def save(self, url, extra):
         assert url.endswith(f"step-{self.step:06d}")
@@ -81,6 +87,32 @@ def test_a_failed_save_ends_the_run(job):
     with pytest.raises(CheckpointError, match="disk is full"):
         train(slot)
     assert slot.step == 3
+
+
+def saves(slot):
+    return [int(event.split()[1]) for event in slot.events if event.startswith("save")]
+
+
+@pytest.mark.parametrize(
+    ("ruined_by", "complaint", "saved"),
+    [
+        (1, "3 steps in a row, up to step 4. There is no checkpoint", []),
+        (3, "after the update of step 3. There is no checkpoint", []),
+        (4, "the loss of step 5 is not finite. The last checkpoint is .*step-000003.*another --out", [3]),
+        (5, "after the update of step 5. The last checkpoint is .*step-000003", [3]),
+    ],
+)
+def test_a_diverged_run_fails_and_its_weights_are_never_saved(job, ruined_by, complaint, saved):
+    slot = RecordingSlot(job, ruined_by=ruined_by)
+    with pytest.raises(DivergenceError, match=complaint):
+        train(slot)
+    assert saves(slot) == saved
+
+
+def test_a_run_outlasts_skipped_steps_that_are_not_in_a_row(job):
+    slot = RecordingSlot(job, bad_batches={1, 3, 4})
+    train(slot)
+    assert saves(slot) == [5]
 
 
 def test_a_long_run_begins_by_finding_the_row_that_does_not_fit_in_memory(job):
