@@ -5,7 +5,6 @@ they cannot.
 """
 
 import os
-import resource
 import socket
 import traceback
 from collections.abc import Collection, Iterator
@@ -63,8 +62,7 @@ class Engine:
 
     def info(self) -> RankInfo:
         device = self._model.device
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else resident
+        peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else machine.peak_resident_bytes()
         return RankInfo(self._rank, socket.gethostname(), os.getpid(), str(device), peak)
 
     def memory_bytes(self, local_ranks: int) -> int:

@@ -11,6 +11,12 @@ def memory_bytes() -> int:
     return min([psutil.virtual_memory().total, *limits])
 
 
+def peak_resident_bytes() -> int:
+    """Of this process. Not from getrusage, whose peak starts at that of the process that spawned it."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024 if "VmHWM" in status else psutil.Process().memory_info().rss
+
+
 def cores() -> int:
     """Physical cores: a second thread on a core does not make matrix products faster."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

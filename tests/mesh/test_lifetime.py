@@ -89,6 +89,13 @@ def wait_for_end(process):
     assert has_ended(process)
 
 
+def test_a_ranks_peak_memory_is_its_own_and_not_the_controllers(tiny_model):
+    ballast = b"x" * (1 << 30)
+    with rm.Trainer(tiny_model()) as trainer:
+        (rank,) = trainer.ranks()
+        assert 0.9 * psutil.Process(rank.pid).memory_info().rss < rank.peak_memory_bytes < len(ballast)
+
+
 def test_the_ranks_of_a_dropped_trainer_live_as_long_as_its_last_slot(tiny_model):
     trainer = rm.Trainer(tiny_model())
     slot, process = trainer.lora("policy"), psutil.Process(trainer.ranks()[0].pid)
