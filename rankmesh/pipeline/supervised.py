@@ -15,7 +15,7 @@ from rankmesh.pipeline.job import Job
 from rankmesh.pipeline.metrics import Metrics, MetricsFile
 from rankmesh.pipeline.order import BatchOrder
 from rankmesh.pipeline.stop import StopRequest
-from rankmesh.spec.errors import DataError, Error
+from rankmesh.spec.errors import DataError, DivergenceError
 from rankmesh.spec.results import CheckpointInfo, OptimResult, StepResult
 from rankmesh.spec.sample import Sample, scored_count
 
@@ -25,10 +25,6 @@ if TYPE_CHECKING:
 
 _SHORT_RUN = 20  # steps; a run this short has less to lose than a trial of its longest sample would cost
 _SKIPS_IN_A_ROW = 3  # skipped steps leave the weights alone, so after this many it is not the batch's fault
-
-
-class DivergenceError(Error):
-    """The run's numbers are no longer finite."""
 
 
 class Reporter(Protocol):

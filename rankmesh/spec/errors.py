@@ -27,3 +27,7 @@ class CheckpointNotFound(CheckpointError):
 
 class MeshError(Error):
     """A rank died or hangs. Every pending call fails, and the trainer needs `restart()`."""
+
+
+class DivergenceError(Error):
+    """A training loop's numbers are no longer finite. Only the command line shows it."""

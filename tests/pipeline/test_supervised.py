@@ -16,7 +16,8 @@ from rankmesh.pipeline.job import Outputs, prepare
 from rankmesh.pipeline.metrics import read_metrics
 from rankmesh.pipeline.recipe import Recipe
 from rankmesh.pipeline.stop import StopRequest
-from rankmesh.pipeline.supervised import DivergenceError, SupervisedLoop
+from rankmesh.pipeline.supervised import SupervisedLoop
+from rankmesh.spec.errors import DivergenceError
 
 
 def done(result=None, error=None):
