@@ -1,22 +1,17 @@
-"""The end of a save: check the ranks' receipts, sign, and commit with one atomic create. Or clear the attempt.
-
-Storage cannot tell a dead save from a slow one, so an attempt's fate is decided by who creates its fence first:
-its finalizer, or whoever wants to clear it.
-"""
+"""The end of a save: check the ranks' receipts, write the indexes, sign and commit. Or give the attempt up."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import msgspec
 
 from rankmesh import __version__
 from rankmesh.checkpoint import keys, layout
+from rankmesh.checkpoint.commit import already_there, clear_unless_committed, commit, settle
 from rankmesh.checkpoint.index import DTYPE, IndexedTensor, Shard, encode_indexes
 from rankmesh.checkpoint.manifest import (
-    MAX_MANIFEST_BYTES,
     Contents,
     FileDigest,
     IndexFile,
@@ -25,61 +20,69 @@ from rankmesh.checkpoint.manifest import (
     encode_manifest,
 )
 from rankmesh.checkpoint.store import Store, open_store
-from rankmesh.checkpoint.writer import Attempt, Receipt, already_there
+from rankmesh.checkpoint.writer import Attempt, Receipt
 from rankmesh.spec.errors import CheckpointError
 from rankmesh.spec.results import CheckpointInfo
 
 logger = logging.getLogger(__name__)
 
-_COMMIT = b"commit\n"
-_CLEAR = b"clear\n"
-
 
 def finalize(attempt: Attempt, contents: Contents, receipts: Sequence[Receipt]) -> CheckpointInfo:
     """On the finalizer, with every rank's receipt. On return the checkpoint is committed and durable."""
     store, folder = open_store(attempt.url), attempt.folder()
-    if _is_committed(attempt):  # so that a repeated call can neither rewrite nor clear it
-        raise already_there(attempt.url)
-    with _cleared_on_failure(attempt):
+    try:
+        if layout.MANIFEST in store.entries():  # so that a repeated call cannot rewrite its indexes
+            raise already_there(attempt.url)
         key = keys.signing_key()
         shards = _shards(attempt, receipts)
         manifest, indexes = _describe(attempt, contents, shards, _tensors(attempt, contents, receipts))
         data = encode_manifest(manifest, key)
         decode_manifest(data, attempt.url)  # never publish what a reader would refuse
-        if not folder.create(layout.FENCE, _COMMIT):
-            raise CheckpointError(f"The save to {attempt.url} was given up for dead and cleared. Save again.")
-        # Only behind the fence does a file that is seen stay.
         _check_visible(folder, shards)
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(folder.write, indexes.keys(), indexes.values()))
-    _publish(attempt, store, data)
-    with suppress(CheckpointError):
-        folder.remove(layout.FENCE)  # the manifest now protects the attempt
+    except BaseException:
+        abandon(attempt)
+        raise
+    try:
+        commit(store, attempt.id, data)
+    except CheckpointError as error:
+        _recover(attempt, error)
     return CheckpointInfo(attempt.url, contents.step, manifest.size_bytes, key.public)
 
 
 def abandon(attempt: Attempt) -> None:
-    """Clear an attempt that will not be finalized, once its ranks have stopped writing. Never raises.
-
-    An attempt that is committed, or whose commit may still arrive, is left alone.
-    """
-    with _best_effort(attempt):
-        folder = attempt.folder()
-        if folder.entries() and not _fence_for_clearing(folder):
-            return
-        if _is_committed(attempt):
-            folder.remove(layout.FENCE)
-        else:
-            _clear(attempt)
-
-
-def _fence_for_clearing(folder: Store) -> bool:
+    """For the owner of an attempt that will not be committed, once its ranks have stopped writing. Never raises."""
     try:
-        return folder.create(layout.FENCE, _CLEAR)
+        store = open_store(attempt.url)
+        try:
+            settle(store, attempt.id)
+        except CheckpointError:
+            # A full disk may have no room for a fence, and needs the clearing most. No finalizer is still to come,
+            # so it is enough that none has been here.
+            if attempt.folder().read(layout.FENCE) is not None:
+                raise
+            clear_unless_committed(store, attempt.id)
+        if attempt.makes_folder:
+            store.remove_if_empty()
+    except Exception as error:
+        logger.warning(f"The files of a failed save may remain in {attempt.url}; no load uses them. {error}")
+
+
+def _recover(attempt: Attempt, error: CheckpointError) -> None:
+    """After a commit that failed or went unanswered. Returns if the attempt is the checkpoint after all."""
+    store = open_store(attempt.url)
+    try:
+        outcome = settle(store, attempt.id, finish=True).outcome
     except CheckpointError:
-        # A full disk has no room for a fence, and needs the clearing most. The caller owns this attempt and starts
-        # no finalizer after giving it up, so it is enough that none has been here.
-        return folder.read(layout.FENCE) in (None, _CLEAR)
+        raise CheckpointError(
+            f"{error} This happened during the commit, so {attempt.url} holds either the whole checkpoint or none. "
+            "Its files were kept: `rankmesh ckpt ls` says which, and `rankmesh ckpt prune` tidies up."
+        ) from error
+    if outcome not in ("committed", "finished"):
+        if attempt.makes_folder:
+            store.remove_if_empty()
+        raise error
 
 
 def _shards(attempt: Attempt, receipts: Sequence[Receipt]) -> list[Shard]:
@@ -134,53 +137,3 @@ def _check_visible(folder: Store, shards: Sequence[Shard]) -> None:
                 f"Rank {shard.rank} wrote {folder.child(name).url}, but that file is missing or incomplete here, so "
                 "nothing was saved. Every rank must see the same folder: use a shared file system or an object store."
             )
-
-
-def _publish(attempt: Attempt, store: Store, data: bytes) -> None:
-    try:
-        won = store.create(layout.MANIFEST, data)
-    except CheckpointError:
-        # A request to a remote store may still arrive, and must then find its shards.
-        with _best_effort(attempt):
-            if store.is_local and not _is_committed(attempt):
-                _clear(attempt)
-        raise
-    if not won:
-        with _best_effort(attempt):
-            _clear(attempt)
-        raise already_there(attempt.url)
-
-
-def _is_committed(attempt: Attempt) -> bool:
-    """Whether the manifest names this attempt. Its signature does not matter: when in doubt, keep the shards."""
-    [data] = open_store(attempt.url).read_ranges([(layout.MANIFEST, 0, MAX_MANIFEST_BYTES)])
-    return data is not None and attempt.id.encode() in data
-
-
-def _clear(attempt: Attempt) -> None:
-    store, folder = open_store(attempt.url), attempt.folder()
-    # The fence goes last: a finalizer that wins it afterwards finds its shards gone, and fails.
-    for name in sorted(folder.entries(), key=lambda name: name == layout.FENCE):
-        folder.remove(name)
-    folder.remove_if_empty()
-    store.child(layout.SHARDS).remove_if_empty()
-    if attempt.makes_folder:
-        store.remove_if_empty()
-
-
-@contextmanager
-def _cleared_on_failure(attempt: Attempt) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        with _best_effort(attempt):
-            _clear(attempt)
-        raise
-
-
-@contextmanager
-def _best_effort(attempt: Attempt) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        logger.warning(f"The files of a failed save may remain in {attempt.url}; no load uses them. {error}")

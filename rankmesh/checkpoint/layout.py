@@ -5,9 +5,12 @@ import re
 MANIFEST = "manifest.json"
 SHARDS = "shards"
 
+ATTEMPT = "[0-9a-f]{32}"  # the pattern of a folder in SHARDS
+
 # Inside an attempt's folder:
 SHARD_LIST = "index-shards.json"
 FENCE = "fence"
+PENDING = "pending"
 
 
 def attempt_folder(attempt: str) -> str:
@@ -20,6 +23,12 @@ def shard_file(rank: int) -> str:
 
 def index_file(number: int) -> str:
     return f"index-{number:05d}.json"
+
+
+def is_attempt_file(name: str) -> bool:
+    """Whether a save writes this name into its attempt's folder, be it only as a local store's temporary file."""
+    own = rf"(rank-[0-9]{{5,}}\.safetensors|index-([0-9]{{5,}}|shards)\.json|{FENCE}|{PENDING})"
+    return re.fullmatch(rf"{own}|\.{own}\.[0-9a-f]{{12}}\.tmp", name) is not None
 
 
 def step_folder(step: int) -> str:

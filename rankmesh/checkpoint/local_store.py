@@ -4,10 +4,10 @@ import errno
 import os
 import stat
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from rankmesh.checkpoint.store import Chunks, Range, Store
+from rankmesh.checkpoint.store import Chunks, FileInfo, Range, Store
 from rankmesh.spec.errors import CheckpointError
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
@@ -32,6 +32,21 @@ class LocalStore(Store):
                     found[entry.name] = None if entry.is_dir() else entry.stat().st_size
         return found
 
+    def tree(self) -> dict[str, FileInfo]:
+        found: dict[str, FileInfo] = {}
+        folders = [""]
+        for folder in folders:
+            path = self._path(folder)
+            with _explained("list", path), suppress(FileNotFoundError), os.scandir(path) as listing:
+                for entry in listing:
+                    with suppress(FileNotFoundError):
+                        status = entry.stat(follow_symlinks=False)
+                        if not stat.S_ISDIR(status.st_mode):
+                            found[folder + entry.name] = FileInfo(status.st_size, status.st_mtime)
+                        elif os.access(entry.path, os.R_OK | os.X_OK):  # not lost+found, at the top of a volume
+                            folders.append(f"{folder}{entry.name}/")
+        return found
+
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | None]:
         return [self._read_range(*one) for one in ranges]
 
@@ -44,8 +59,15 @@ class LocalStore(Store):
             os.replace(temporary, path)
             _sync_folder(os.path.dirname(path))
 
-    def create(self, name: str, data: bytes) -> bool:
+    def create(self, name: str, data: bytes, copy_of: str | None = None) -> bool:
         path = self._path(name)
+        if copy_of is not None and self._read_range(copy_of, 0, len(data) + 1) == data:
+            with suppress(OSError):  # the ordinary way then finds out what is wrong
+                with suppress(FileExistsError):
+                    os.link(copy_of, path)
+                _sync_folder(os.path.dirname(path))
+                if (there := self._read_range(name, 0, len(data) + 1)) is not None:
+                    return there == data
         with _explained("write", path), self._synced_temporary(path, [data]) as temporary:
             try:
                 self._link(temporary, path, data)
@@ -59,6 +81,15 @@ class LocalStore(Store):
     def remove(self, name: str) -> None:
         with _explained("delete", self._path(name)), suppress(FileNotFoundError):
             os.unlink(self._path(name))
+            _sync_folder(os.path.dirname(self._path(name)))
+
+    def remove_all(self, names: Iterable[str]) -> None:
+        for path in map(self._path, names):
+            with _explained("delete", path), suppress(FileNotFoundError):
+                os.unlink(path)
+
+    def abort_uploads(self) -> None:
+        pass
 
     def remove_if_empty(self) -> None:
         with suppress(OSError):

@@ -1,14 +1,16 @@
 """Object stores, and whatever else fsspec opens."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
+from datetime import datetime
 from typing import Any
 
 import fsspec
 from fsspec.spec import AbstractBufferedFile
 
-from rankmesh.checkpoint.store import Chunks, Range, Store
+from rankmesh.checkpoint.store import Chunks, FileInfo, Range, Store
 from rankmesh.spec.errors import CheckpointError
 
 # The protocols that have buckets, and the extra that installs each.
@@ -54,6 +56,19 @@ class RemoteStore(Store):
                 raise CheckpointError(f"{self.url} is a file. Give a folder.")
         return {name: size for name, size in found.items() if name not in ("", ".", "..")}
 
+    def tree(self) -> dict[str, FileInfo]:
+        with self._explained("list"):
+            self._fs.invalidate_cache(self._root)
+            listing = self._fs.find(self._root, detail=True)
+        if not listing:
+            self.entries()  # `find` takes a missing bucket for an empty one
+        prefix = self._path("").lstrip("/")
+        return {
+            path.lstrip("/").removeprefix(prefix): FileInfo(entry["size"] or 0, _modified(entry))
+            for path, entry in listing.items()
+            if entry["type"] == "file" and path.lstrip("/").startswith(prefix) and not path.endswith("/")
+        }
+
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | None]:
         wanted = [(name, start, stop) for name, start, stop in ranges if start < stop]  # S3 has no empty range
         if not wanted:
@@ -79,7 +94,7 @@ class RemoteStore(Store):
                 self._discard(stream, name)
                 raise
 
-    def create(self, name: str, data: bytes) -> bool:
+    def create(self, name: str, data: bytes, copy_of: str | None = None) -> bool:
         if not data:
             raise ValueError("s3fs ignores the condition on an empty write")
         with self._explained("write", name):
@@ -97,6 +112,13 @@ class RemoteStore(Store):
     def remove(self, name: str) -> None:
         with self._explained("delete", name), suppress(FileNotFoundError):
             self._fs.rm_file(self._path(name))
+
+    def remove_all(self, names: Iterable[str]) -> None:
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(self.remove, names))
+
+    def abort_uploads(self) -> None:
+        pass
 
     def remove_if_empty(self) -> None:
         if self._has_folders():
@@ -152,6 +174,15 @@ class RemoteStore(Store):
         if isinstance(error, PermissionError) or "credential" in f"{type(error).__name__} {error}".lower():
             return "Check the store's credentials on every host, and that they may list, read and write there."
         return "Check the URL, and that the store can be reached."
+
+
+def _modified(entry: dict[str, Any]) -> float | None:
+    for key in ("LastModified", "last_modified", "mtime", "created"):
+        if isinstance(value := entry.get(key), datetime):
+            return value.timestamp()
+        if isinstance(value, int | float):
+            return value
+    return None
 
 
 def _bytes_of(reply: bytes | Exception) -> bytes | None:

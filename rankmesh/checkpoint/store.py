@@ -6,12 +6,18 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from rankmesh.spec.errors import CheckpointError, ConfigError
 
 Url = str | os.PathLike[str]
 Range = tuple[str, int, int]  # a file's name, the first byte, and one past the last
 Chunks = Iterable[bytes | memoryview]
+
+
+class FileInfo(NamedTuple):
+    size: int
+    modified: float | None  # in seconds since 1970 by the store's clock, if it says
 
 
 class Store(ABC):
@@ -37,6 +43,10 @@ class Store(ABC):
         """The size of each file here, and None for each folder. Empty only if the store says that nothing is here."""
 
     @abstractmethod
+    def tree(self) -> dict[str, FileInfo]:
+        """Every file at any depth, by its relative name. One request a thousand files; links are not followed."""
+
+    @abstractmethod
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | None]:
         """None where the file is missing, and fewer bytes than asked for where it ends early."""
 
@@ -49,12 +59,23 @@ class Store(ABC):
         """Write a new file of any size, durably. After a failure, no part of it is there."""
 
     @abstractmethod
-    def create(self, name: str, data: bytes) -> bool:
-        """Atomically create a file if it is absent. True if it now holds `data`, which must not be empty."""
+    def create(self, name: str, data: bytes, copy_of: str | None = None) -> bool:
+        """Atomically create a file if it is absent. True if it now holds `data`, which must not be empty.
+
+        `copy_of` is the URL of a file that may hold `data` already. A disk then links to it, even when it is full.
+        """
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """Delete a file, if it is there."""
+        """Delete a file durably, if it is there."""
+
+    @abstractmethod
+    def remove_all(self, names: Iterable[str]) -> None:
+        """Delete those of these files that are there, in any order."""
+
+    @abstractmethod
+    def abort_uploads(self) -> None:
+        """Free what killed uploads into this folder have left, which no listing shows."""
 
     @abstractmethod
     def remove_if_empty(self) -> None:

@@ -8,6 +8,7 @@ import msgspec
 from blake3 import blake3
 
 from rankmesh.checkpoint import keys, layout
+from rankmesh.checkpoint.commit import already_there, is_open, open_attempt
 from rankmesh.checkpoint.index import DTYPE, ITEM_BYTES, Shard, StoredBox
 from rankmesh.checkpoint.manifest import FORMAT, FileDigest
 from rankmesh.checkpoint.store import Store, Url, open_store
@@ -36,10 +37,6 @@ class Receipt(msgspec.Struct, frozen=True):
     boxes: list[tuple[str, StoredBox]]
 
 
-def already_there(url: str) -> CheckpointError:
-    return CheckpointError(f"{url} already holds a checkpoint, and none is ever overwritten. Save to another URL.")
-
-
 def begin_save(url: Url) -> Attempt:
     """On the finalizer, before any rank writes: fail now if the save could not be published."""
     store = open_store(url)
@@ -59,7 +56,9 @@ def begin_save(url: Url) -> Attempt:
     key = keys.signing_key()
     if not store.is_local:
         keys.remind_to_keep(key)
-    return Attempt(store.url, uuid.uuid4().hex, makes_folder=store.is_local and not os.path.exists(store.url))
+    attempt = Attempt(store.url, uuid.uuid4().hex, makes_folder=store.is_local and not os.path.exists(store.url))
+    open_attempt(store, attempt.id)
+    return attempt
 
 
 def _holds_checkpoint(url: str) -> bool:
@@ -80,6 +79,11 @@ def write_shard(attempt: Attempt, rank: int, parts: Sequence[Part]) -> Receipt:
     parts = [part for part in parts if part.box.size]
     if not parts:
         return Receipt(attempt.id, None, [])
+    if not is_open(open_store(attempt.url), attempt.id):
+        raise CheckpointError(
+            f"Rank {rank} does not see the save that has begun in {attempt.url}, so nothing was saved. Unless that "
+            "save was just cleared, every rank must see the same folder: use a shared file system or an object store."
+        )
     edges = [tile_shape(part.box.shape) for part in parts]
     cuts = [[tile.box for tile in tiles(part.box, edge)] for part, edge in zip(parts, edges, strict=True)]
     header = encode_header(

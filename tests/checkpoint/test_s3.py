@@ -1,13 +1,6 @@
-"""The same guarantees on a real S3 server, where `minio` is on the PATH."""
+"""The same guarantees on a real S3 server."""
 
 import gc
-import os
-import secrets
-import shutil
-import socket
-import subprocess
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,60 +11,15 @@ from rankmesh.checkpoint.finalize import finalize
 from rankmesh.checkpoint.store import open_store
 from tests.cases import assert_identical, completions
 from tests.checkpoint.saves import assert_holds, deal, make_contents, make_values, save, write_all
-
-pytestmark = pytest.mark.skipif(not shutil.which("minio"), reason="needs minio (conda-forge's minio-server)")
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    s3fs = pytest.importorskip("s3fs")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    user, password = "rankmesh", secrets.token_hex(16)
-    settings = {
-        "ROOT_USER": user,
-        "ROOT_PASSWORD": password,
-        "UPDATE": "off",
-        "BROWSER": "off",
-        "CALLHOME_ENABLE": "off",
-    }
-    folder = tmp_path_factory.mktemp("minio")
-    server = subprocess.Popen(
-        ["minio", "server", folder / "data", "--address", address, "--certs-dir", folder / "certs"],
-        env=os.environ | {f"MINIO_{name}": value for name, value in settings.items()},
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
-    try:
-        wait_until_ready(address)
-        options = {"endpoint_url": f"http://{address}", "key": user, "secret": password}
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(conf, "s3", options)
-            filesystem = s3fs.S3FileSystem(use_listings_cache=False)
-            filesystem.mkdir("bucket")
-            yield filesystem
-    finally:
-        server.kill()
-        server.wait()
+from tests.minio import minio  # noqa: F401
 
 
-def wait_until_ready(address):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    for _ in range(300):
-        try:
-            return direct.open(f"http://{address}/minio/health/cluster", timeout=5).close()
-        except OSError:
-            time.sleep(0.1)
-    pytest.fail("minio did not start")
+@pytest.fixture
+def s3(minio):  # noqa: F811
+    return minio
 
 
-def test_ranks_write_to_the_store_and_other_ranks_resume_from_it(s3, tiny_model, monkeypatch):
-    for variable, option in {
-        "ENDPOINT_URL": "endpoint_url",
-        "ACCESS_KEY_ID": "key",
-        "SECRET_ACCESS_KEY": "secret",
-    }.items():
-        monkeypatch.setenv(f"AWS_{variable}", conf["s3"][option])
+def test_ranks_write_to_the_store_and_other_ranks_resume_from_it(s3, tiny_model):
     with Trainer(tiny_model("qwen3-moe"), topology=Topology(dp=2, ep=2)) as trainer:
         slot = trainer.lora("policy")
         slot.forward_backward(completions(0))
@@ -134,7 +82,7 @@ def test_a_missing_bucket_is_not_an_invitation_to_start_afresh(s3, url):
 
 
 def test_wrong_credentials_are_not_an_invitation_to_start_afresh(s3, monkeypatch):
-    monkeypatch.setitem(conf["s3"], "secret", "mistyped")
+    monkeypatch.setitem(conf, "s3", {"key": "rankmesh", "secret": "mistyped"})
     with pytest.raises(CheckpointError, match="credentials") as caught:
         Checkpoint.open("s3://bucket/run")
     assert not isinstance(caught.value, CheckpointNotFound)
