@@ -29,5 +29,20 @@ class MeshError(Error):
     """A rank died or hangs. Every pending call fails, and the trainer needs `restart()`."""
 
 
+class MeshOutOfMemory(MeshError):
+    """A rank ran out of memory between two collectives, where the others cannot follow. Private to the package.
+
+    The rank raises it while its peers still wait, so whoever receives it must end the mesh without waiting for them.
+    `max_tokens` is the size of the largest micro-batch that was running. A restart needs a budget below it.
+    """
+
+    def __init__(self, message: str, max_tokens: int) -> None:
+        super().__init__(message)
+        self.max_tokens = max_tokens
+
+    def __reduce__(self) -> tuple[type["MeshOutOfMemory"], tuple[str, int]]:
+        return type(self), (str(self), self.max_tokens)
+
+
 class DivergenceError(Error):
     """A training loop's numbers are no longer finite. Only the command line shows it."""
