@@ -1,7 +1,8 @@
 """What a folder holds: a checkpoint, a run of them, or unfinished saves. Reads manifests only."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -14,6 +15,19 @@ from rankmesh.spec.errors import CheckpointError
 Status = Literal["ok", "incomplete", "untrusted", "corrupt"]
 
 _THREADS = 16
+_MANIFESTS_AT_ONCE = 128  # an object store fetches them side by side; at their largest, these take 1 GiB
+
+
+class Listed(msgspec.Struct, frozen=True):
+    """A row of `ckpt ls`. Unless the status is `ok`, nobody that you trust vouches for the rest."""
+
+    url: str
+    step: int | None
+    status: Status
+    size_bytes: int | None
+    created: str | None  # UTC, in ISO 8601
+    signer: str | None
+    problem: str | None
 
 
 class Found(msgspec.Struct, frozen=True):
@@ -31,32 +45,46 @@ class Found(msgspec.Struct, frozen=True):
         created = self.signed.manifest.created if self.signed else ""
         return float("inf") if self.step is None else self.step, self.status != "ok", created, self.url
 
+    def listed(self) -> Listed:
+        if self.signed is None:
+            return Listed(self.url, self.step, self.status, None, None, None, self.problem)
+        manifest, signer = self.signed.manifest, self.signed.signer
+        return Listed(self.url, self.step, self.status, manifest.size_bytes, manifest.created, signer, self.problem)
+
 
 def survey(store: Store, depth: int = 1) -> list[Found]:
     """The checkpoint in this folder, or else those up to `depth` folders below it; run by run, oldest first."""
     trusted = keys.trusted_keys()
     entries = store.entries()
-    if layout.MANIFEST in entries and (data := _read_manifest(store)) is not None:
+    if layout.MANIFEST in entries and (data := _read_manifests(store, [""])[0]) is not None:
         return [_judge(store, data, trusted)]
     found = [_unfinished(store)] if _has_shards(entries) else []
-    level = _subfolders(store, entries)
+    level = _subfolders("", entries)
     with ThreadPoolExecutor(_THREADS) as pool:
         for _ in range(depth):
-            visits = list(pool.map(lambda folder: _visit(folder, trusted), level))
-            found += [one for one, _ in visits if one]
-            level = [folder for _, below in visits for folder in below]
+            below: list[str] = []
+            for first in range(0, len(level), _MANIFESTS_AT_ONCE):
+                paths = level[first : first + _MANIFESTS_AT_ONCE]
+                manifests = _read_manifests(store, paths)
+                for one, folders in pool.map(partial(_visit, store, trusted), paths, manifests):
+                    found += [one] if one else []
+                    below += folders
+            if not (level := below):
+                break
     return sorted(found, key=lambda one: (one.url.rpartition("/")[0], one.age_order))
 
 
-def _visit(folder: Store, trusted: Collection[str]) -> tuple[Found | None, list[Store]]:
-    """What is in a folder, and where else to look."""
-    data = _read_manifest(folder)
+def _visit(root: Store, trusted: Collection[str], path: str, data: bytes | None) -> tuple[Found | None, list[str]]:
+    """What is in the folder whose manifest is `data`, and where else to look."""
+    folder = root.child(path.removesuffix("/"))
     if data is not None and (FORMAT.encode() in data or _step_in_name(folder) is not None):
         return _judge(folder, data, trusted), []
     entries = folder.entries()
+    if data is None and layout.MANIFEST in entries:  # committed in between
+        [data] = _read_manifests(root, [path])
     if _has_shards(entries):
         return _unfinished(folder) if data is None else _judge(folder, data, trusted), []
-    return None, _subfolders(folder, entries)  # other programs have files called manifest.json too
+    return None, _subfolders(path, entries)  # other programs have files called manifest.json too
 
 
 def _judge(folder: Store, data: bytes, trusted: Collection[str]) -> Found:
@@ -81,8 +109,8 @@ def _unfinished(folder: Store) -> Found:
     return Found(folder.url, "incomplete", _step_in_name(folder), problem)
 
 
-def _read_manifest(folder: Store) -> bytes | None:
-    return folder.read_ranges([(layout.MANIFEST, 0, MAX_MANIFEST_BYTES + 1)])[0]
+def _read_manifests(root: Store, paths: Sequence[str]) -> list[bytes | None]:
+    return root.read_ranges([(path + layout.MANIFEST, 0, MAX_MANIFEST_BYTES + 1) for path in paths])
 
 
 def _step_in_name(folder: Store) -> int | None:
@@ -93,7 +121,8 @@ def _has_shards(entries: Mapping[str, int | None]) -> bool:
     return layout.SHARDS in entries and entries[layout.SHARDS] is None
 
 
-def _subfolders(folder: Store, entries: Mapping[str, int | None]) -> list[Store]:
+def _subfolders(path: str, entries: Mapping[str, int | None]) -> list[str]:
+    """Paths are relative to the survey's folder, and end in a slash."""
     passed_over = (layout.SHARDS, "lost+found")  # only root may look into the latter, at the top of a volume
     names = [name for name, size in entries.items() if size is None]
-    return [folder.child(name) for name in names if name not in passed_over and not name.startswith(".")]
+    return [f"{path}{name}/" for name in names if name not in passed_over and not name.startswith(".")]

@@ -95,6 +95,10 @@ class LocalStore(Store):
         with suppress(OSError):
             os.rmdir(self.url)
 
+    def sync(self) -> None:
+        with _explained("sync", self.url):
+            _sync_folder(self.url)
+
     def _path(self, name: str) -> str:
         return os.path.join(self.url, name)
 

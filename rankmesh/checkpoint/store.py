@@ -81,6 +81,9 @@ class Store(ABC):
     def remove_if_empty(self) -> None:
         """Delete this folder if nothing is in it, on stores that have folders."""
 
+    def sync(self) -> None:  # noqa: B027 (what an object store shows is durable)
+        """Make the names in this folder durable, whoever created them."""
+
     def read(self, name: str, limit: int = 1 << 30) -> bytes | None:
         """A whole file, or None if it is missing. A file longer than `limit` bytes is an error."""
         [data] = self.read_ranges([(name, 0, limit + 1)])
