@@ -14,6 +14,7 @@ A = TypeVar("A")  # an array of indexes
 class Level(NamedTuple, Generic[A]):
     rows: int
     cu_seqlens: A  # of its nodes
+    host_cu_seqlens: np.ndarray  # the same, to be read without waiting for a device
     parents: A | None  # for each node, its parent's place in the level before
 
 
@@ -46,7 +47,7 @@ def by_level(forest: Forest, thd: Thd, taps: int, convert: Callable[[np.ndarray]
         runs += [np.arange(node.start, node.stop) for node in nodes]
         cu_seqlens = np.cumsum([0, *(node.stop - node.start for node in nodes)])
         parents = convert(np.array([places[node.parent] for node in nodes])) if depth else None
-        levels.append(Level(int(cu_seqlens[-1]), convert(cu_seqlens), parents))
+        levels.append(Level(int(cu_seqlens[-1]), convert(cu_seqlens), cu_seqlens, parents))
 
     rows = order = np.concatenate(runs)
     slots, sources = np.append(thd.slots(), thd.partition.size), []

@@ -23,6 +23,7 @@ from rankmesh.spec.lora import Lora
 from rankmesh.spec.placement import Placement, placements
 from rankmesh.spec.results import OptimResult, RankInfo
 from rankmesh.trainer_rank import machine
+from rankmesh.trainer_rank.kernels.probes import Setup, Sizes
 from rankmesh.trainer_rank.kernels.selection import select_kernels
 from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.parallel.grid import Grid
@@ -50,7 +51,8 @@ class Engine:
         grid = Grid(settings.topology, settings.folder.shape, rank)
         # NCCL connects a group in its first collective, which all members must join. A send involves only two.
         grid.pp.sum_(torch.zeros(1, device=device))
-        self._model = Model(settings.folder.shape, grid, select_kernels(device, dtype, grid.world), device, dtype, {})
+        setup = Setup(device, dtype, settings.fp8, Sizes.of(settings.folder.shape, settings.topology.tp))
+        self._model = Model(settings.folder.shape, grid, select_kernels(setup, grid.world), device, dtype, {})
         self._base: dict[str, Tensor] | None = None
         self._slots: dict[int, SlotState] = {}
         self._captures: dict[int, list[Part]] = {}

@@ -16,7 +16,8 @@ from rankmesh.spec.sample import IGNORE, Sample, head_positions
 from rankmesh.spec.shape import EMBEDDING, HEAD
 from rankmesh.trainer_rank.kernels.linear import Linear
 from rankmesh.trainer_rank.kernels.rows import pick
-from rankmesh.trainer_rank.kernels.vocabulary import Query, score
+from rankmesh.trainer_rank.kernels.upload import upload
+from rankmesh.trainer_rank.kernels.vocabulary import Query
 from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.model.rank_batch import RankBatch
 from rankmesh.trainer_rank.parallel.autograd import gather, gather_on_first
@@ -80,7 +81,7 @@ class Heads:
         )
         temperatures_R1 = self._batch.tensor(np.array(self._temperatures, np.float32)[own_keys // self._tokens, None])
         tempered_RH = (self._select(hidden_WH, own_keys) / temperatures_R1).to(model.dtype)
-        scores = score(tempered_RH, weight_VH, query, model.grid.tp, model.kernels.matmul)
+        scores = model.kernels.score(tempered_RH, weight_VH, query, model.grid.tp, model.kernels.matmul)
 
         entropy_keys = self._keys_of(lambda sample: sample.entropy)
         return Joined(
@@ -137,8 +138,9 @@ def split_outputs(joined: Joined, samples: Sequence[Sample]) -> list[Output]:
         return split(values, [len(sample.tokens) if getattr(sample, field) else 0 for sample in samples])
 
     targets = [np.empty(0, np.int64) if sample.targets is None else sample.targets for sample in samples]
-    is_scored = torch.from_numpy(_joined([ids.ravel() for ids in targets]) != IGNORE).to(joined.logprobs.device)
-    dense = joined.logprobs.new_zeros(len(is_scored)).masked_scatter(is_scored, joined.logprobs)
+    is_scored = _joined([ids.ravel() for ids in targets]) != IGNORE
+    places = upload(np.flatnonzero(is_scored), joined.logprobs.device)
+    dense = joined.logprobs.new_zeros(len(is_scored)).index_copy(0, places, joined.logprobs)
     columns = zip(
         samples,
         split(dense, [ids.size for ids in targets]),

@@ -16,6 +16,7 @@ from rankmesh.spec.errors import StepError
 from rankmesh.spec.losses import CustomLoss, NamedLoss
 from rankmesh.spec.sample import IGNORE, Sample, as_seen_by_loss, scored_weights
 from rankmesh.trainer_rank.heads import Joined, split_outputs
+from rankmesh.trainer_rank.kernels.upload import upload
 
 
 def named_loss(loss: NamedLoss, samples: Sequence[Sample], logprobs_N: Tensor) -> Tensor:
@@ -23,7 +24,7 @@ def named_loss(loss: NamedLoss, samples: Sequence[Sample], logprobs_N: Tensor) -
 
     def scored(arrays: Sequence[np.ndarray]) -> Tensor:
         values = [array[sample.targets != IGNORE] for sample, array in zip(samples, arrays, strict=True)]
-        return torch.from_numpy(np.concatenate(values)).to(logprobs_N.device)
+        return upload(np.concatenate(values), logprobs_N.device)
 
     weights_N = scored([scored_weights(sample) for sample in samples])
     if not loss.is_policy_loss:
@@ -52,7 +53,7 @@ def custom_loss(function: CustomLoss, items: Sequence[Item], joined: Joined, met
     visited: set[Any] = set()
     terms = []
     for item in items:
-        samples = [as_seen_by_loss(sample, lambda array: torch.tensor(array, device=device)) for sample in item.samples]
+        samples = [as_seen_by_loss(sample, lambda array: upload(array, device)) for sample in item.samples]
         try:
             result = function(item.nest(samples), item.nest(list(islice(outputs, len(samples)))))
         except (Exception, SystemExit) as error:

@@ -24,6 +24,7 @@ class Settings(msgspec.Struct, frozen=True):
     max_tokens: int | None
     recompute: bool | None  # None: only where a micro-batch needs it
     chat_template: str | None  # only if the user gave one
+    fp8: bool = False  # for the products of the large linears; all tensors are bfloat16
 
 
 def resolve_settings(

@@ -11,6 +11,7 @@ from rankmesh.packing.forest import build_forest
 from rankmesh.packing.thd import attention_blocks
 from rankmesh.trainer_rank.kernels import attention
 from rankmesh.trainer_rank.kernels.attention import CpuFlashAttention, PlainAttention, tree_attention
+from rankmesh.trainer_rank.kernels.probes import Setup
 from rankmesh.trainer_rank.kernels.selection import select_kernels
 from rankmesh.trainer_rank.parallel.group import Group
 from tests.cases import assert_close
@@ -41,12 +42,16 @@ def test_tree_attention_equals_attention_under_the_dense_mask(kernel, monkeypatc
     "broken", [lambda *arguments: 1 / 0, lambda self, grad, q, k, v, *rest: (q, k, v)], ids=["raises", "wrong"]
 )
 def test_a_fast_kernel_that_fails_its_check_is_replaced_with_one_line(monkeypatch, caplog, broken):
-    assert isinstance(select_kernels(torch.device("cpu"), torch.float32, Group()).attention, CpuFlashAttention)
+    assert isinstance(
+        select_kernels(Setup(torch.device("cpu"), torch.float32), Group()).attention.args[0], CpuFlashAttention
+    )
     monkeypatch.setattr(CpuFlashAttention, "backward", broken)
     with caplog.at_level(logging.WARNING):
-        assert isinstance(select_kernels(torch.device("cpu"), torch.float32, Group()).attention, PlainAttention)
+        assert isinstance(
+            select_kernels(Setup(torch.device("cpu"), torch.float32), Group()).attention.args[0], PlainAttention
+        )
     (record,) = caplog.records
-    assert "flash attention failed its check" in record.getMessage()
+    assert "flash attention for attention, since it failed its check" in record.getMessage()
 
 
 def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(tmp_path):

@@ -4,15 +4,22 @@ Q: queries, K: keys, H: query heads, G: key-value heads, D: head size.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rankmesh.packing.thd import Block
+from rankmesh.packing.forest import Forest
+from rankmesh.packing.thd import Block, attention_blocks
 
 _TILE_SCORES = 1 << 22
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from q [Q, H, D], and k and v [K, G, D] of the whole forest
+# Prepares for all layers of a micro-batch, given each query's row in the forest: ascending, or PADDING.
+TreeAttention = Callable[[Forest, np.ndarray, torch.device], Attend]
 
 
 class BlockAttention(Protocol):
@@ -30,6 +37,10 @@ class BlockAttention(Protocol):
         causal: bool,
     ) -> Sequence[Tensor]:
         """This block's part of the gradients of q, k and v, given the output and log-sum-exp over all blocks."""
+
+
+def block_by_block(kernel: BlockAttention, forest: Forest, rows: np.ndarray, device: torch.device) -> Attend:
+    return partial(tree_attention, blocks=attention_blocks(forest, rows), kernel=kernel)
 
 
 def tree_attention(

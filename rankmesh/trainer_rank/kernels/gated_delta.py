@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rankmesh.trainer_rank.kernels.upload import upload
+
 _CHUNK_SIZES = (4, 16, 64)
 
 
@@ -29,6 +31,7 @@ def chunk_gated_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     *,
     cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """q, k: [B, T, key heads, K]. v: [B, T, H, V]. g, beta: [B, T, H]. States: float32 [sequences, H, K, V].
 
@@ -36,6 +39,7 @@ def chunk_gated_delta_rule(
     """
     batch, length, heads, value_size = v.shape
     key_heads, key_size = k.shape[2:]
+    cu_seqlens = cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu
     edges = np.arange(batch + 1) * length if cu_seqlens is None else cu_seqlens.cpu().numpy()
     if initial_state is None:
         initial_state = v.new_zeros(len(edges) - 1, heads, key_size, value_size, dtype=torch.float32)
@@ -48,7 +52,7 @@ def chunk_gated_delta_rule(
     inputs = [F.pad(x.flatten(0, 1).float(), (0, 0, 0, 0, 0, 1)) for x in (q, k, v, g[..., None], beta[..., None])]
 
     def indexes(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(v.device)
+        return upload(array, v.device)
 
     layouts, outputs, states = list(_layouts(edges)), [], []
     for layout in layouts:

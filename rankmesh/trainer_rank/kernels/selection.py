@@ -1,74 +1,111 @@
 """Chooses the form of each operation. A fast form must first reproduce the plain one here, on every rank."""
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
 
-from rankmesh.packing.thd import Block
-from rankmesh.trainer_rank.kernels.attention import BlockAttention, CpuFlashAttention, PlainAttention, tree_attention
-from rankmesh.trainer_rank.kernels.gated_delta import chunk_gated_delta_rule
-from rankmesh.trainer_rank.kernels.matmul import Matmul, onednn_is_faster, onednn_matmul, plain_matmul
+from rankmesh.spec.errors import ConfigError
+from rankmesh.trainer_rank.kernels.forms import OPERATIONS, Form, Kernels, Operation
+from rankmesh.trainer_rank.kernels.probes import Setup, Sizes
 from rankmesh.trainer_rank.parallel.group import Group
 
 log = logging.getLogger("rankmesh")
-T = TypeVar("T")
-Random = Callable[..., Tensor]
+PLAIN = "plain"
+_PASSED, _UNSUITED, _FAILED = range(3)
+_LONGEST_REASON = 300
 
 
-class Kernels(msgspec.Struct, frozen=True):
-    matmul: Matmul
-    attention: BlockAttention
-    gated_delta: Callable[..., tuple[Tensor, Tensor | None]] = chunk_gated_delta_rule
+class Choice(msgspec.Struct, frozen=True):
+    operation: str
+    form: str
+    others: dict[str, str]  # why each other fast form is not in use
 
 
-def select_kernels(device: torch.device, dtype: torch.dtype, world: Group) -> Kernels:
-    """Every rank must call this."""
-
-    def proven(name: str, plain: T, fast: T, applies: bool, probe: Callable[[T, Random], Sequence[Tensor]]) -> T:
-        problem = _disagreement(plain, fast, probe, device, dtype) if applies else None
-        if problem:
-            log.warning("Rank %d: %s failed its check, so all ranks use the plain form: %s", world.index, name, problem)
-        objections = world.sum_(torch.tensor([float(bool(problem) or not applies)], device=device))
-        return plain if objections.item() else fast
-
-    matmul: Matmul = proven("oneDNN", plain_matmul, onednn_matmul, onednn_is_faster(device, dtype), _probe_matmul)
-    plain: BlockAttention = PlainAttention()
-    return Kernels(
-        matmul, proven("flash attention", plain, CpuFlashAttention(), device.type == "cpu", _probe_attention)
-    )
+def select_kernels(setup: Setup, world: Group) -> Kernels:
+    """Every rank must call this. Where a form that was asked for cannot be used, all raise a ConfigError."""
+    forms = {}
+    for field, operation in OPERATIONS.items():
+        forms[field], choice = _choose(operation, setup, world, quiet=False)
+        for form in operation.forms:
+            if setup.fp8 and form.is_fp8 and form.name in choice.others:
+                raise ConfigError(
+                    f"dtype='fp8' cannot be used: {form.name} {choice.others[form.name]}. Use dtype='bfloat16'."
+                )
+    return Kernels(**forms)
 
 
-def _disagreement(
-    plain: Any, fast: Any, probe: Callable[..., Sequence[Tensor]], device: torch.device, dtype: torch.dtype
-) -> str | None:
-    def run(form: Any) -> Sequence[Tensor]:
-        generator = torch.Generator().manual_seed(0)
-        return probe(form, lambda *shape: torch.randn(shape, generator=generator).to(device, dtype))
+def kernel_report(device: torch.device | str, dtype: torch.dtype | str) -> list[dict[str, Any]]:
+    """Runs the checks in this process, for a model of typical sizes. `dtype` may be any that a trainer takes.
 
-    expected = run(plain)
+    Each entry has `operation`, the `form` that a trainer would use, and for the `others` why not, by their names.
+    """
+    device, fp8 = torch.device(device), dtype == "fp8"
+    if dtype in ("auto", "fp8"):
+        dtype = torch.bfloat16 if fp8 or device.type == "cuda" else torch.float32
+    setup = Setup(device, getattr(torch, dtype) if isinstance(dtype, str) else dtype, fp8, Sizes())
+    return [msgspec.to_builtins(_choose(operation, setup, Group(), quiet=True)[1]) for operation in OPERATIONS.values()]
+
+
+def _choose(operation: Operation, setup: Setup, world: Group, quiet: bool) -> tuple[Any, Choice]:
+    chosen, name, others = operation.plain, PLAIN, {}
+    for form in operation.forms:
+        if name != PLAIN:
+            others[form.name] = f"comes after {name}"
+            continue
+        candidate, verdict, reason = _examine(operation, form, setup)
+        verdicts = world.stack(torch.tensor(verdict, device=setup.device)).tolist()
+        if max(verdicts) == _PASSED:
+            chosen, name = candidate, form.name
+            continue
+        objector = verdicts.index(max(verdicts))
+        others[form.name] = _from_rank(objector, reason, world, setup.device)
+        if verdict == _FAILED and objector == world.index and not quiet and not form.is_fp8:
+            log.warning("All ranks do without %s for %s, since it %s.", form.name, operation.name, others[form.name])
+    return chosen, Choice(operation.name, name, others)
+
+
+def _from_rank(rank: int, reason: str, world: Group, device: torch.device) -> str:
+    if world.size == 1:
+        return reason
+    text = torch.tensor(list(reason.encode()[:_LONGEST_REASON].ljust(_LONGEST_REASON)), device=device)
+    return f"{bytes(world.stack(text)[rank].tolist()).decode(errors='ignore').rstrip()} (on rank {rank})"
+
+
+def _examine(operation: Operation, form: Form, setup: Setup) -> tuple[Any, int, str]:
+    """The form itself, this rank's verdict on it, and the reason as the end of a sentence about it."""
+    if reason := form.unsuited(setup):
+        return None, _UNSUITED, reason
     try:
-        pairs = zip(run(fast), expected, strict=True)
-        error = torch.stack([(got.float() - want.float()).norm() / want.float().norm() for got, want in pairs]).max()
+        candidate = form.load()
+    except Exception as failure:  # a half-broken library raises all kinds: OSError, AssertionError, RuntimeError
+        advice = f"; install rankmesh with its '{form.extra}' extra" if form.extra else ""
+        return None, _FAILED, f"cannot be loaded ({_one_line(failure)}){advice}"
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            error = _worst_error(operation.probe(candidate, setup), operation.probe(operation.plain, setup))
     except Exception as failure:
-        return f"{type(failure).__name__}: {failure}".splitlines()[0]
-    return None if error < (1e-5 if dtype == torch.float32 else 3e-2) else f"it is off by {error:.1e}"
+        return None, _FAILED, f"failed its check ({_one_line(failure)})"
+    if error > (form.tolerance or (1e-5 if setup.dtype == torch.float32 else 3e-2)):
+        return None, _FAILED, f"failed its check (it is off by {error:.1e})"
+    return candidate, _PASSED, ""
 
 
-def _probe_matmul(matmul: Matmul, random: Random) -> Sequence[Tensor]:
-    return [matmul(random(40, 48), random(56, 48).T), matmul(random(40, 48), random(48, 56), random(40, 56))]
-
-
-def _probe_attention(kernel: BlockAttention, random: Random) -> Sequence[Tensor]:
-    blocks = [
-        Block(slice(0, 20), slice(0, 6), causal=False, first=True),
-        Block(slice(0, 20), slice(6, 15), causal=True, first=False),
-        Block(slice(9, 20), slice(15, 26), causal=True, first=False),
+def _worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest relative L2 error of a tensor. A NaN, another shape or another type is infinitely wrong."""
+    pairs = list(zip(actual, expected, strict=True))
+    if any((got.shape, got.dtype) != (want.shape, want.dtype) for got, want in pairs):
+        return math.inf
+    errors = [
+        (got.detach().float() - want.detach().float()).norm() / want.detach().float().norm() for got, want in pairs
     ]
-    with torch.inference_mode(False), torch.enable_grad():
-        inputs = [random(*shape).requires_grad_() for shape in ((20, 4, 16), (26, 2, 16), (26, 2, 16))]
-        out = tree_attention(inputs[0], inputs[1], inputs[2], blocks, kernel)
-        return [out.detach(), *torch.autograd.grad(out, inputs, random(*out.shape))]
+    return torch.stack(errors).nan_to_num(math.inf, math.inf).max().item()
+
+
+def _one_line(failure: Exception) -> str:
+    lines = f"{type(failure).__name__}: {failure}".strip().splitlines()
+    return lines[0][:200].rstrip(". :")

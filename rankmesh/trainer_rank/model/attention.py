@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from rankmesh.trainer_rank.kernels.attention import tree_attention
 from rankmesh.trainer_rank.kernels.rows import pick
 from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.model.rank_batch import RankBatch, Rows
@@ -22,7 +21,7 @@ def attention(model: Model, module: str, x: Tensor, batch: RankBatch, kept: Rows
         q_LHD, k_LGD = model.norm(q_LHD, f"{module}.q_norm"), model.norm(k_LGD, f"{module}.k_norm")
     q_LHD, k_LGD = rotate(q_LHD, *batch.rotation), rotate(k_LGD, *batch.rotation)
     k_TGD, v_TGD = (pick(gather(part, cp, [batch.length] * cp.size), batch.forest_order) for part in (k_LGD, v_LGD))
-    out_LHD = tree_attention(q_LHD, k_TGD, v_TGD, batch.blocks, model.kernels.attention)
+    out_LHD = batch.attend(q_LHD, k_TGD, v_TGD)
     if gate_LHD is not None:
         out_LHD = out_LHD * gate_LHD.sigmoid()
     return model.contract(pick(out_LHD.flatten(1), kept.of_context), kept.sizes, f"{module}.o_proj")

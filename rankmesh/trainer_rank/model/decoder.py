@@ -1,5 +1,6 @@
 """The decoder, one pipeline stage at a time."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,9 +24,9 @@ def embed(model: Model, batch: RankBatch) -> Tensor:
     tokens_L = batch.tokens - vocabulary.start
     elsewhere_L = (tokens_L < 0) | (tokens_L >= len(vocabulary))
     padding_idx = pad - vocabulary.start if pad is not None and pad in vocabulary else None
-    distinct, copies_L = tokens_L.masked_fill(elsewhere_L, 0).unique(return_inverse=True)
+    distinct, copies_L = map(batch.tensor, np.unique(np.where(elsewhere_L, 0, tokens_L), return_inverse=True))
     x = pick(F.embedding(distinct, model.weights[EMBEDDING], padding_idx), copies_L)
-    return sum_and_scatter(x.masked_fill(elsewhere_L[:, None], 0), tp, batch.all_rows.sizes)
+    return sum_and_scatter(x.masked_fill(batch.tensor(elsewhere_L)[:, None], 0), tp, batch.all_rows.sizes)
 
 
 def run_layers(model: Model, layers: range, x: Tensor, batch: RankBatch, wanted: Rows, recompute: bool) -> Tensor:

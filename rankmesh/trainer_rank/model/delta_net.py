@@ -83,6 +83,7 @@ def _recur(model: Model, levels: Levels[Tensor], *inputs: Tensor) -> Tensor:
             output_final_state=level is not levels.levels[-1],
             use_qk_l2norm_in_kernel=True,
             cu_seqlens=level.cu_seqlens,
+            cu_seqlens_cpu=torch.from_numpy(level.host_cu_seqlens),
         )
         outputs.append(out[0])
     return torch.cat(outputs)

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from rankmesh.spec.shape import Experts
 from rankmesh.spec.stacks import STACKED
-from rankmesh.trainer_rank.kernels.linear import Linear
 from rankmesh.trainer_rank.kernels.rows import pick
 from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.model.rank_batch import Rows
@@ -25,8 +24,9 @@ def mixture(model: Model, experts: Experts, module: str, x: Tensor, rows: Rows) 
     weights_SK, chosen_SK = logits_SE.float().softmax(-1).topk(experts.top_k)
     if experts.normalize:
         weights_SK = weights_SK / weights_SK.sum(-1, keepdim=True)
-    order = chosen_SK.flatten().argsort(stable=True)
-    load_E = chosen_SK.flatten().bincount(minlength=experts.count)
+    sorted_experts, order = chosen_SK.flatten().sort(stable=True)
+    # `bincount` would wait for the device, to learn the largest value.
+    load_E = torch.searchsorted(sorted_experts, torch.arange(experts.count + 1, device=x.device)).diff()
     answers = _visit_experts(model, f"{module}.{STACKED}", pick(real_SH, order // experts.top_k), load_E)
     answers_SKH = pick(answers, order.argsort()).unflatten(0, chosen_SK.shape)
     out = (answers_SKH * weights_SK[..., None].to(x.dtype)).sum(1)
@@ -42,25 +42,16 @@ def _visit_experts(model: Model, module: str, tokens: Tensor, load_E: Tensor) ->
     """`tokens` are sorted by expert, and come back in the same order from the ranks that hold those."""
     ep = model.grid.ep
     if ep.size == 1:
-        return _own_experts(model, module, tokens, load_E.tolist())
+        return _own_experts(model, module, tokens, load_E)
     leaving = load_E.view(ep.size, -1)
     arriving = ep.exchange(leaving, [1] * ep.size, [1] * ep.size)  # [senders, own experts]
-    sent, received = leaving.sum(1).tolist(), arriving.sum(1).tolist()
-    owners = torch.arange(arriving.shape[1], device=tokens.device).repeat(ep.size).repeat_interleave(arriving.flatten())
-    order = owners.argsort(stable=True)
-    answers = _own_experts(model, module, pick(exchange(tokens, ep, sent, received), order), arriving.sum(0).tolist())
+    sent, received = torch.stack([leaving.sum(1), arriving.sum(1)]).tolist()  # the one wait: an all-to-all needs sizes
+    owners = torch.arange(arriving.shape[1], device=tokens.device).repeat(ep.size)
+    order = owners.repeat_interleave(arriving.flatten(), output_size=sum(received)).argsort(stable=True)
+    answers = _own_experts(model, module, pick(exchange(tokens, ep, sent, received), order), arriving.sum(0))
     return exchange(pick(answers, order.argsort()), ep, received, sent)
 
 
-def _own_experts(model: Model, module: str, tokens: Tensor, counts: list[int]) -> Tensor:
-    def each(name: str) -> list[Linear]:
-        stacks = model.linear(f"{module}.{name}")
-        return list(map(Linear, *([None] * len(counts) if stack is None else stack.unbind() for stack in stacks)))
-
-    gates, ups, downs, parts = each("gate_proj"), each("up_proj"), each("down_proj"), tokens.split(counts)
-    answers: list[Tensor] = []
-    # A rank without tokens still runs an expert on none. Fresh zeros would drop its backward all-to-all.
-    for expert in [expert for expert, count in enumerate(counts) if count] or [0]:
-        gate, up = model.project(parts[expert], gates[expert], ups[expert])
-        answers += model.project(F.silu(gate) * up, downs[expert])
-    return torch.cat(answers)
+def _own_experts(model: Model, module: str, tokens: Tensor, counts: Tensor) -> Tensor:
+    maps = (model.linear(f"{module}.{name}") for name in ("gate_proj", "up_proj", "down_proj"))
+    return model.kernels.experts(tokens, counts, *maps, model.lora_scale, model.kernels.matmul)

@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rankmesh.spec.lora import factor_names
 from rankmesh.spec.shape import ModelShape
+from rankmesh.trainer_rank.kernels.forms import Kernels
 from rankmesh.trainer_rank.kernels.linear import Linear, linears
-from rankmesh.trainer_rank.kernels.selection import Kernels
 from rankmesh.trainer_rank.parallel.autograd import gather, sum_and_scatter
 from rankmesh.trainer_rank.parallel.grid import Grid
 
@@ -29,27 +28,28 @@ class Model(msgspec.Struct, frozen=True):
     lora_scale: float = 0.0
 
     def norm(self, x: Tensor, module: str) -> Tensor:
-        weight = self.weights[f"{module}.weight"]
-        if self.shape.centered_norms:  # 1 + weight needs more digits than bfloat16 has
-            return F.rms_norm(x.float(), x.shape[-1:], 1 + weight.float(), self.shape.norm_eps).to(x.dtype)
-        return F.rms_norm(x, x.shape[-1:], weight, self.shape.norm_eps)
+        return self.kernels.norm(x, self.weights[f"{module}.weight"], self.shape.norm_eps, self.shape.centered_norms)
 
     def linear(self, module: str) -> Linear:
         return Linear(self.weights[f"{module}.weight"], *map(self.weights.get, factor_names(module)))
 
     def project(self, x: Tensor, *maps: Linear) -> tuple[Tensor, ...]:
+        """For routers and the head, which never run in fp8."""
         return linears(x, maps, self.lora_scale, self.kernels.matmul)
 
     def expand(self, x: Tensor, sizes: Sequence[int], parent: str, *names: str) -> list[Tensor]:
         """Enter a block: from this rank's tokens to its features of each projection, for all `sum(sizes)` tokens."""
         modules = [f"{parent}.{name}" for name in names]
-        outputs = self.project(gather(x, self.grid.tp, sizes), *map(self.linear, modules))
+        outputs = self._linears(gather(x, self.grid.tp, sizes), modules)
         return [self._biased(output, module) for output, module in zip(outputs, modules, strict=True)]
 
     def contract(self, x: Tensor, sizes: Sequence[int], module: str) -> Tensor:
         """Leave a block: from this rank's features of all tokens to all features of its own tokens."""
-        (partial,) = self.project(x, self.linear(module))
+        (partial,) = self._linears(x, [module])
         return self._biased(sum_and_scatter(partial, self.grid.tp, sizes), module)
+
+    def _linears(self, x: Tensor, modules: Sequence[str]) -> tuple[Tensor, ...]:
+        return self.kernels.linears(x, list(map(self.linear, modules)), self.lora_scale, self.kernels.matmul)
 
     def _biased(self, x: Tensor, module: str) -> Tensor:
         bias = self.weights.get(f"{module}.bias")

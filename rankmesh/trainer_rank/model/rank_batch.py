@@ -4,12 +4,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rankmesh.packing.forest import Forest
 from rankmesh.packing.levels import Levels, by_level
-from rankmesh.packing.thd import PADDING, Block, attention_blocks, lay_out
+from rankmesh.packing.thd import PADDING, lay_out
+from rankmesh.trainer_rank.kernels.attention import Attend
+from rankmesh.trainer_rank.kernels.upload import upload
 from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.model.rope import rotation
 from rankmesh.trainer_rank.parallel.megatron_core import megatron
@@ -34,7 +35,7 @@ class RankBatch:
         self.expert_loads: dict[int, Tensor] = {}  # by layer: this rank's tokens for each expert
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array, device=self._model.device)
+        return upload(array, self._model.device)
 
     def only(self, places: np.ndarray) -> Rows:
         """The rows at these ascending places among the L."""
@@ -48,8 +49,8 @@ class RankBatch:
     @cached_property
     def all_rows(self) -> Rows:
         tp = self._model.grid.tp
-        padding = self.padding_mask.view(tp.size, self.shard_length)[tp.index]
-        return Rows([self.shard_length] * tp.size, real=(~padding).nonzero()[:, 0] if padding.any() else None)
+        real = np.flatnonzero(self.forest_rows.reshape(tp.size, self.shard_length)[tp.index] != PADDING)
+        return Rows([self.shard_length] * tp.size, real=self.tensor(real) if len(real) < self.shard_length else None)
 
     @cached_property
     def padding_mask(self) -> Tensor:
@@ -80,9 +81,9 @@ class RankBatch:
         return by_level(self.forest, self.thd, self._model.shape.delta_net.conv_size, self.tensor)
 
     @cached_property
-    def tokens(self) -> Tensor:
-        """[L]; PADDING on padding."""
-        return self.tensor(np.where(self.forest_rows == PADDING, PADDING, self.forest.tokens[self.forest_rows]))
+    def tokens(self) -> np.ndarray:
+        """[L]; PADDING on padding. On the host, where finding the distinct ones waits for no device."""
+        return np.where(self.forest_rows == PADDING, PADDING, self.forest.tokens[self.forest_rows])
 
     @cached_property
     def positions(self) -> Tensor:
@@ -94,8 +95,8 @@ class RankBatch:
         return rotation(self._model.shape, self.positions, self._model.dtype)
 
     @cached_property
-    def blocks(self) -> list[Block]:
-        return attention_blocks(self.forest, self.forest_rows)
+    def attend(self) -> Attend:
+        return self._model.kernels.attention(self.forest, self.forest_rows, self._model.device)
 
     @cached_property
     def forest_order(self) -> Tensor | None:
