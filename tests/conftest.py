@@ -12,6 +12,12 @@ def pytest_addoption(parser):
     parser.addoption("--whole-matrix", action="store_true", help="run every topology, and not a covering subset")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` runs where only the engine's dependencies are installed, so it must not import the other tests."""
+    inside = collection_path.is_relative_to(config.rootpath / "tests" / "gpu")
+    return True if config.option.markexpr == "gpu" and collection_path.is_file() and not inside else None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     """No test reads or writes the user's keys or cache."""
