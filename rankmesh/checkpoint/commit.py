@@ -17,9 +17,9 @@ from typing import Literal
 import msgspec
 
 from rankmesh.checkpoint import layout
-from rankmesh.checkpoint.manifest import MAX_MANIFEST_BYTES, decode_manifest
-from rankmesh.checkpoint.store import Store
-from rankmesh.spec.errors import CheckpointError
+from rankmesh.checkpoint.manifest import FORMAT, MAX_MANIFEST_BYTES, decode_manifest
+from rankmesh.checkpoint.store import Store, open_store
+from rankmesh.spec.errors import CheckpointError, Error
 
 _NOT_COMMITTED = b"not committed\n"
 
@@ -37,6 +37,28 @@ class Settled(msgspec.Struct, frozen=True):
 
 def already_there(url: str) -> CheckpointError:
     return CheckpointError(f"{url} already holds a checkpoint, and none is ever overwritten. Save to another URL.")
+
+
+def refuse_hiding(store: Store, entries: Mapping[str, int | None]) -> None:
+    """A checkpoint in this folder must neither hide a run from a resume, nor be hidden itself."""
+    if steps := [name for name, size in entries.items() if size is None and layout.step_in_name(name) is not None]:
+        raise CheckpointError(
+            f"{store.url} is a run folder, and a checkpoint in its place would hide {max(steps)}. "
+            "Save to a new folder inside it."
+        )
+    parent, _, name = store.url.rpartition("/")
+    if layout.step_in_name(name) is not None and _holds_checkpoint(parent):
+        raise CheckpointError(
+            f"{parent} is itself a checkpoint, which would hide {name} from a resume. Save to another run folder."
+        )
+
+
+def _holds_checkpoint(url: str) -> bool:
+    try:
+        [head] = open_store(url).read_ranges([(layout.MANIFEST, 0, 64)])
+    except Error:  # a folder that we may write below, but not read
+        return False
+    return head is not None and FORMAT.encode() in head
 
 
 def open_attempt(store: Store, attempt: str) -> None:

@@ -8,14 +8,14 @@ import msgspec
 from blake3 import blake3
 
 from rankmesh.checkpoint import keys, layout
-from rankmesh.checkpoint.commit import already_there, is_open, open_attempt
+from rankmesh.checkpoint.commit import already_there, is_open, open_attempt, refuse_hiding
 from rankmesh.checkpoint.index import DTYPE, ITEM_BYTES, Shard, StoredBox
-from rankmesh.checkpoint.manifest import FORMAT, FileDigest
+from rankmesh.checkpoint.manifest import FileDigest
 from rankmesh.checkpoint.store import Store, Url, open_store
 from rankmesh.checkpoint.tensor_file import encode_header, raw_bytes
 from rankmesh.checkpoint.tiles import tile_shape, tiles
 from rankmesh.spec.boxes import Box, Part
-from rankmesh.spec.errors import CheckpointError, Error
+from rankmesh.spec.errors import CheckpointError
 
 
 class Attempt(msgspec.Struct, frozen=True):
@@ -43,30 +43,13 @@ def begin_save(url: Url) -> Attempt:
     entries = store.entries()
     if layout.MANIFEST in entries:
         raise already_there(store.url)
-    if steps := [name for name, size in entries.items() if size is None and layout.step_in_name(name) is not None]:
-        raise CheckpointError(
-            f"{store.url} is a run folder, and a checkpoint in its place would hide {max(steps)}. "
-            "Save to a new folder inside it."
-        )
-    parent, _, name = store.url.rpartition("/")
-    if layout.step_in_name(name) is not None and _holds_checkpoint(parent):
-        raise CheckpointError(
-            f"{parent} is itself a checkpoint, which would hide {name} from a resume. Save to another run folder."
-        )
+    refuse_hiding(store, entries)
     key = keys.signing_key()
     if not store.is_local:
         keys.remind_to_keep(key)
     attempt = Attempt(store.url, uuid.uuid4().hex, makes_folder=store.is_local and not os.path.exists(store.url))
     open_attempt(store, attempt.id)
     return attempt
-
-
-def _holds_checkpoint(url: str) -> bool:
-    try:
-        [head] = open_store(url).read_ranges([(layout.MANIFEST, 0, 64)])
-    except Error:  # a folder that we may write below, but not read
-        return False
-    return head is not None and FORMAT.encode() in head
 
 
 def write_shard(attempt: Attempt, rank: int, parts: Sequence[Part]) -> Receipt:

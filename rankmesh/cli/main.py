@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ def _app() -> App:
     # Named by import path, so that a command loads only its own dependencies.
     app.command("rankmesh.cli.train:train", name="train", help="Fine-tune a model on a data file.")
     app.command("rankmesh.cli.data:data", name="data", help="Check a data file and show what would be trained.")
-    app.command("rankmesh.cli.ckpt:app", name="ckpt", help="List, inspect and verify checkpoints.")
+    app.command("rankmesh.cli.ckpt:app", name="ckpt", help="Inspect, export, copy and prune checkpoints.")
     app.command("rankmesh.cli.key:app", name="key", help="Show your signing key, or trust someone else's.")
     return app
 
@@ -30,7 +31,9 @@ def run(arguments: Sequence[str]) -> int:
     except CycloptsError:  # already printed
         return 2
     except Error as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        # A message can quote names from a store that others write to, which must not command the terminal.
+        message = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(error))
+        print(f"{type(error).__name__}: {message}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError | DataError) else 1
     return status or 0
 

@@ -9,9 +9,10 @@ from rankmesh.checkpoint.layout import step_folder
 from rankmesh.checkpoint.store import open_store
 from rankmesh.cli.config_file import apply_config_file
 from rankmesh.cli.console import print_json
-from rankmesh.cli.flags import DataFlags, Json, Model, Revision, refuse_fractions
+from rankmesh.cli.flags import DataFlags, Json, Model, Revision
 from rankmesh.cli.progress import ProgressDisplay
 from rankmesh.cli.rank_flags import RankOptions
+from rankmesh.cli.whole_numbers import refuse_fractions
 from rankmesh.pipeline.data_options import DataOptions
 from rankmesh.pipeline.exports import record_export
 from rankmesh.pipeline.job import Job, Outputs, check_lengths, describe, export_is_due, prepare
