@@ -9,9 +9,10 @@ An attempt is committed only by someone who saw the manifest in its fence, and `
 holds the manifest lets anyone finish the commit, and a clearer's fence can be deleted once `pending` has been.
 """
 
+import os
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 import msgspec
@@ -61,6 +62,21 @@ def _holds_checkpoint(url: str) -> bool:
     return head is not None and FORMAT.encode() in head
 
 
+@contextmanager
+def blaming_a_rival(url: str) -> Iterator[None]:
+    """Around work on an attempt's files. They vanish when another save wins, which is then the thing to say."""
+    try:
+        yield
+    except CheckpointError as error:
+        store, rival = open_store(url), None
+        store.retry_seconds = 0
+        with suppress(CheckpointError):
+            rival = _read_manifest(store)
+        if rival is None:
+            raise
+        raise already_there(url) from error
+
+
 def open_attempt(store: Store, attempt: str) -> None:
     """Before the first file of `attempt` is written into the checkpoint folder `store`."""
     _folder(store, attempt).create(layout.PENDING, _NOT_COMMITTED)
@@ -75,6 +91,7 @@ def commit(store: Store, attempt: str, manifest: bytes) -> None:
         raise CheckpointError(f"The save to {store.url} was given up for dead and cleared. Save again.")
     else:
         won = there == manifest  # someone else has finished our commit
+        store.sync()
     if not won:
         raise already_there(store.url)
     _tidy(folder)
@@ -126,6 +143,16 @@ def clear_unless_committed(store: Store, attempt: str) -> Settled:
     folder.remove_if_empty()
     store.child(layout.SHARDS).remove_if_empty()
     return Settled("cleared", sum(files.values()))
+
+
+def clear_rivals(store: Store, winner: str) -> None:
+    """After a commit: the other open attempts here can never win. Most are of a run that was killed and resumed."""
+    if store.is_local and os.path.islink(store.child(layout.SHARDS).url):
+        return
+    for attempt in attempts(store):
+        is_link = store.is_local and os.path.islink(_folder(store, attempt).url)
+        if attempt != winner and not is_link and is_open(store, attempt):
+            settle(store, attempt)
 
 
 def delete_checkpoint(store: Store, attempt: str) -> int:

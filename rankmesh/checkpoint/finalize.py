@@ -9,7 +9,14 @@ import msgspec
 
 from rankmesh import __version__
 from rankmesh.checkpoint import keys, layout
-from rankmesh.checkpoint.commit import already_there, clear_unless_committed, commit, settle
+from rankmesh.checkpoint.commit import (
+    already_there,
+    blaming_a_rival,
+    clear_rivals,
+    clear_unless_committed,
+    commit,
+    settle,
+)
 from rankmesh.checkpoint.index import DTYPE, IndexedTensor, Shard, encode_indexes
 from rankmesh.checkpoint.manifest import (
     Contents,
@@ -38,8 +45,8 @@ def finalize(attempt: Attempt, contents: Contents, receipts: Sequence[Receipt]) 
         manifest, indexes = _describe(attempt, contents, shards, _tensors(attempt, contents, receipts))
         data = encode_manifest(manifest, key)
         decode_manifest(data, attempt.url)  # never publish what a reader would refuse
-        _check_visible(folder, shards)
-        with ThreadPoolExecutor(8) as pool:
+        with blaming_a_rival(attempt.url), ThreadPoolExecutor(8) as pool:
+            _check_visible(folder, shards)
             list(pool.map(folder.write, indexes.keys(), indexes.values()))
     except BaseException:
         abandon(attempt)
@@ -48,6 +55,11 @@ def finalize(attempt: Attempt, contents: Contents, receipts: Sequence[Receipt]) 
         commit(store, attempt.id, data)
     except CheckpointError as error:
         _recover(attempt, error)
+    store.retry_seconds = 0
+    try:
+        clear_rivals(store, attempt.id)
+    except CheckpointError as error:
+        logger.info(f"{attempt.url} is saved, but the files of an earlier attempt may remain there. {error}")
     return CheckpointInfo(attempt.url, contents.step, manifest.size_bytes, key.public)
 
 
@@ -60,7 +72,7 @@ def abandon(attempt: Attempt) -> None:
         except CheckpointError:
             # A full disk may have no room for a fence, and needs the clearing most. No finalizer is still to come,
             # so it is enough that none has been here.
-            if attempt.folder().read(layout.FENCE) is not None:
+            if not store.is_local or attempt.folder().read(layout.FENCE) is not None:
                 raise
             clear_unless_committed(store, attempt.id)
         if attempt.makes_folder:
@@ -74,6 +86,8 @@ def _recover(attempt: Attempt, error: CheckpointError) -> None:
     store = open_store(attempt.url)
     try:
         outcome = settle(store, attempt.id, finish=True).outcome
+        if outcome == "committed":
+            store.sync()  # that may be what failed
     except CheckpointError:
         raise CheckpointError(
             f"{error} This happened during the commit, so {attempt.url} holds either the whole checkpoint or none. "

@@ -6,12 +6,15 @@ import stat
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
-from rankmesh.checkpoint.store import Chunks, FileInfo, Range, Store
+from rankmesh.checkpoint.retries import PassingError
+from rankmesh.checkpoint.store import Chunks, FileInfo, Range, Store, retried
 from rankmesh.spec.errors import CheckpointError
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
-_BUFFER_BYTES = 1 << 20
+_PASSING = (errno.ESTALE, errno.ETIMEDOUT)  # of network file systems
+_WRITEBACK_BYTES = 8 << 20
 
 
 class LocalStore(Store):
@@ -22,8 +25,11 @@ class LocalStore(Store):
         self._file_mode = file_mode
 
     def child(self, name: str) -> "LocalStore":
-        return LocalStore(self._path(name), self._file_mode)
+        child = LocalStore(self._path(name), self._file_mode)
+        child.retry_seconds = self.retry_seconds
+        return child
 
+    @retried
     def entries(self) -> dict[str, int | None]:
         found: dict[str, int | None] = {}
         with _explained("list", self.url), suppress(FileNotFoundError), os.scandir(self.url) as listing:
@@ -32,6 +38,7 @@ class LocalStore(Store):
                     found[entry.name] = None if entry.is_dir() else entry.stat().st_size
         return found
 
+    @retried
     def tree(self) -> dict[str, FileInfo]:
         found: dict[str, FileInfo] = {}
         folders = [""]
@@ -47,18 +54,20 @@ class LocalStore(Store):
                             folders.append(f"{folder}{entry.name}/")
         return found
 
+    @retried
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | None]:
         return [self._read_range(*one) for one in ranges]
 
     def write(self, name: str, data: bytes) -> None:
-        self.write_stream(name, [data])
+        self.write_stream(name, lambda: [data])
 
-    def write_stream(self, name: str, chunks: Chunks) -> None:
+    def _write_once(self, name: str, chunks: Chunks) -> None:
         path = self._path(name)
         with _explained("write", path), self._synced_temporary(path, chunks) as temporary:
             os.replace(temporary, path)
             _sync_folder(os.path.dirname(path))
 
+    @retried
     def create(self, name: str, data: bytes, copy_of: str | None = None) -> bool:
         path = self._path(name)
         if copy_of is not None and self._read_range(copy_of, 0, len(data) + 1) == data:
@@ -78,15 +87,15 @@ class LocalStore(Store):
             _sync_folder(os.path.dirname(path))
         return True
 
+    @retried
     def remove(self, name: str) -> None:
         with _explained("delete", self._path(name)), suppress(FileNotFoundError):
             os.unlink(self._path(name))
             _sync_folder(os.path.dirname(self._path(name)))
 
     def remove_all(self, names: Iterable[str]) -> None:
-        for path in map(self._path, names):
-            with _explained("delete", path), suppress(FileNotFoundError):
-                os.unlink(path)
+        for name in names:
+            self._unlink(name)
 
     def abort_uploads(self) -> None:
         pass
@@ -101,6 +110,11 @@ class LocalStore(Store):
 
     def _path(self, name: str) -> str:
         return os.path.join(self.url, name)
+
+    @retried
+    def _unlink(self, name: str) -> None:
+        with _explained("delete", self._path(name)), suppress(FileNotFoundError):
+            os.unlink(self._path(name))
 
     def _read_range(self, name: str, start: int, stop: int) -> bytes | None:
         with _explained("read", self._path(name)):
@@ -141,8 +155,8 @@ class LocalStore(Store):
     def _write_new(self, path: str, chunks: Chunks) -> None:
         descriptor = self._open_new(path)
         try:
-            with open(descriptor, "wb", buffering=_BUFFER_BYTES) as stream:
-                stream.writelines(chunks)
+            with open(descriptor, "wb") as stream:
+                _write_eagerly(stream, chunks)
                 stream.flush()
                 os.fsync(descriptor)
         except BaseException:
@@ -158,6 +172,17 @@ class LocalStore(Store):
             if tries == 1:
                 raise
             return self._open_new(path, tries - 1)
+
+
+def _write_eagerly(stream: BinaryIO, chunks: Chunks) -> None:
+    """Has the disk work while the next chunks are made. Linux would otherwise leave it all to the final sync."""
+    unsent = 0
+    for chunk in chunks:
+        unsent += stream.write(chunk)
+        if unsent >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            unsent = 0
 
 
 def _make_folder(folder: str) -> None:
@@ -193,10 +218,11 @@ def _explained(action: str, path: str) -> Iterator[None]:
         match error.errno:
             case errno.EACCES | errno.EPERM | errno.EROFS:
                 cure = "Check the folder's permissions, or choose another."
-            case errno.ENOSPC | errno.EDQUOT:
+            case errno.ENOSPC | errno.EDQUOT | errno.EFBIG:
                 cure = "Free some space, or choose another disk."
             case errno.ENOTDIR:
                 cure = "That path is a file, or lies under one. Give a folder."
             case _:
                 cure = "Check the path and its disk."
-        raise CheckpointError(f"Cannot {action} {path}: {error.strerror or error}. {cure}") from error
+        kind = PassingError if error.errno in _PASSING else CheckpointError
+        raise kind(f"Cannot {action} {path}: {error.strerror or error}. {cure}") from error

@@ -1,5 +1,6 @@
 """Object stores, and whatever else fsspec opens."""
 
+import logging
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +11,15 @@ from typing import Any
 import fsspec
 from fsspec.spec import AbstractBufferedFile
 
-from rankmesh.checkpoint.store import Chunks, FileInfo, Range, Store
-from rankmesh.spec.errors import CheckpointError
+from rankmesh.checkpoint import s3_uploads
+from rankmesh.checkpoint.remote_errors import EXTRAS, explained, http_status, no_bucket, s3_code
+from rankmesh.checkpoint.store import Chunks, FileInfo, Range, Store, retried
+from rankmesh.checkpoint.urls import child_url
+from rankmesh.spec.errors import CheckpointError, ConfigError
 
-# The protocols that have buckets, and the extra that installs each.
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
+logger = logging.getLogger(__name__)
+
+_BLOCK_BYTES = 32 << 20  # of a stream; gcsfs would wait for a reply after every 5 MiB
 
 # fsspec's memory store is shared by the whole process, and it creates by looking first and writing then.
 _MEMORY_LOCK = threading.Lock()
@@ -24,20 +29,30 @@ class RemoteStore(Store):
     is_local = False
 
     def __init__(self, url: str) -> None:
-        protocol, _, rest = url.partition("://")
-        super().__init__(f"{protocol}://{rest.rstrip('/')}")
-        self._protocol = protocol.rpartition("::")[2]
-        # A cached listing would hide what other ranks have just written.
-        options = {self._protocol: {"use_listings_cache": False}} if self._protocol in _EXTRAS else {}
+        super().__init__(url)
+        self._protocol, _, rest = url.partition("://")
+        self._cloud = EXTRAS.get(self._protocol)
+        self._chained = "::" in url and not self._cloud
+        if self._cloud and not rest.partition("/")[0]:
+            raise ConfigError(f"{url} names no bucket. Give a URL such as {self._protocol}://bucket/run.")
+        if self._cloud == "azure" and {"#", "?"} & set(rest):
+            raise ConfigError(f"adlfs would take {url} to end at the # or the ?. Choose a name without them.")
         with self._explained("open"):
-            self._fs, self._root = fsspec.core.url_to_fs(self.url, **options.get(protocol, options))
+            if self._cloud:
+                kind = fsspec.get_filesystem_class(self._protocol)
+                account = kind._get_kwargs_from_urls(url) if self._cloud == "azure" else {}
+                # A cached listing would hide what other ranks have just written.
+                self._fs = kind(**account, use_listings_cache=False)
+                self._root: str = kind._strip_protocol(url)
+            else:
+                self._fs, self._root = fsspec.core.url_to_fs(url)
 
     def child(self, name: str) -> "RemoteStore":
-        # In a chained URL, the path is that of the first link that has one.
-        protocol, _, rest = self.url.partition("://")
-        path, separator, links = rest.partition("::")
-        return RemoteStore(f"{protocol}://{f'{path}/' if path else ''}{name}{separator}{links}")
+        child = object.__new__(RemoteStore)  # the name is not parsed, so it cannot lead to another store
+        vars(child).update(vars(self), url=child_url(self.url, name, self._chained), _root=self._path(name))
+        return child
 
+    @retried
     def entries(self) -> dict[str, int | None]:
         with self._explained("list"):
             self._fs.invalidate_cache(self._root)
@@ -45,7 +60,7 @@ class RemoteStore(Store):
                 listing = self._fs.ls(self._root, detail=True)
             except FileNotFoundError as error:
                 if self._lacks_bucket(error):
-                    raise CheckpointError(self._no_bucket()) from error
+                    raise no_bucket(self.url) from error
                 return {}
         found: dict[str, int | None] = {}
         for entry in listing:
@@ -56,12 +71,13 @@ class RemoteStore(Store):
                 raise CheckpointError(f"{self.url} is a file. Give a folder.")
         return {name: size for name, size in found.items() if name not in ("", ".", "..")}
 
+    @retried
     def tree(self) -> dict[str, FileInfo]:
         with self._explained("list"):
             self._fs.invalidate_cache(self._root)
             listing = self._fs.find(self._root, detail=True)
-        if not listing:
-            self.entries()  # `find` takes a missing bucket for an empty one
+        if not listing or not isinstance(listing, dict):
+            self.entries()  # `find` takes a missing bucket for an empty one, and adlfs's a file for a folder
         prefix = self._path("").lstrip("/")
         return {
             path.lstrip("/").removeprefix(prefix): FileInfo(entry["size"] or 0, _modified(entry))
@@ -69,6 +85,7 @@ class RemoteStore(Store):
             if entry["type"] == "file" and path.lstrip("/").startswith(prefix) and not path.endswith("/")
         }
 
+    @retried
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | None]:
         wanted = [(name, start, stop) for name, start, stop in ranges if start < stop]  # S3 has no empty range
         if not wanted:
@@ -78,14 +95,17 @@ class RemoteStore(Store):
             replies = iter(self._fs.cat_ranges(list(map(self._path, names)), starts, stops, on_error="return"))
             return [_bytes_of(next(replies)) if start < stop else b"" for _, start, stop in ranges]
 
+    @retried
     def write(self, name: str, data: bytes) -> None:
         with self._explained("write", name):
             self._fs.pipe_file(self._prepared(name), data)
 
-    def write_stream(self, name: str, chunks: Chunks) -> None:
+    def _write_once(self, name: str, chunks: Chunks) -> None:
         with self._explained("write", name):
+            if self._cloud == "s3":
+                return s3_uploads.upload(self._fs, self._path(name), chunks)
             # Not a `with` block: leaving one by an exception publishes what was written so far.
-            stream = self._fs.open(self._prepared(name), "wb")
+            stream = self._fs.open(self._prepared(name), "wb", block_size=_BLOCK_BYTES)
             try:
                 for chunk in chunks:
                     stream.write(chunk)
@@ -94,21 +114,24 @@ class RemoteStore(Store):
                 self._discard(stream, name)
                 raise
 
+    @retried
     def create(self, name: str, data: bytes, copy_of: str | None = None) -> bool:
         if not data:
             raise ValueError("s3fs ignores the condition on an empty write")
         with self._explained("write", name):
+            path = self._prepared(name)
             try:
                 with _MEMORY_LOCK if self._protocol == "memory" else nullcontext():
-                    self._fs.pipe_file(self._prepared(name), data, mode="create")
+                    self._fs.pipe_file(path, data, mode="create")
             except Exception as error:
                 # Each store reports a lost race in its own way, and a lost reply can look like one. The file decides.
-                [there] = self.read_ranges([(name, 0, len(data) + 1)])
-                if there is None:
-                    raise error
+                [there] = map(_bytes_of, self._fs.cat_ranges([path], [0], [len(data) + 1], on_error="return"))
+                if there is None and not isinstance(error, FileExistsError) and http_status(error) != 412:
+                    raise
                 return there == data
         return True
 
+    @retried
     def remove(self, name: str) -> None:
         with self._explained("delete", name), suppress(FileNotFoundError):
             self._fs.rm_file(self._path(name))
@@ -118,21 +141,32 @@ class RemoteStore(Store):
             list(pool.map(self.remove, names))
 
     def abort_uploads(self) -> None:
-        pass
+        if self._cloud == "s3":  # Google and Azure drop theirs after a week
+            try:
+                self._abort_s3_uploads()
+            except CheckpointError as error:  # it takes permissions of its own
+                logger.warning(f"Parts of killed uploads may remain, which a lifecycle rule can clear. {error}")
 
     def remove_if_empty(self) -> None:
         if self._has_folders():
             with suppress(Exception):
                 self._fs.rmdir(self._root)
 
+    @retried
+    def _abort_s3_uploads(self) -> None:
+        with self._explained("abort the uploads into"):
+            s3_uploads.abort_uploads(self._fs, self._root)
+
     def _path(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}" if self._root else name
 
     def _has_folders(self) -> bool:
         """On an object store, making or removing a folder could make or remove the bucket."""
-        return self._protocol not in _EXTRAS and self._protocol != "memory"
+        return not self._cloud and not self._chained and self._protocol != "memory"
 
     def _prepared(self, name: str) -> str:
+        if self._chained:
+            raise CheckpointError(f"{self.url} can only be read: nothing is written through a chain. Give the folder.")
         path = self._path(name)
         if self._has_folders():
             self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
@@ -140,19 +174,17 @@ class RemoteStore(Store):
 
     def _discard(self, stream: Any, name: str) -> None:
         with suppress(Exception):
-            stream.discard()  # aborts a multipart upload, whose parts no listing shows
+            stream.discard()
         if isinstance(stream, AbstractBufferedFile):
             stream.closed = True  # or it would be published when it is collected
-        with suppress(CheckpointError):
-            self.remove(name)
+        with suppress(Exception):
+            self._fs.rm_file(self._path(name))
 
-    def _lacks_bucket(self, error: FileNotFoundError) -> bool:
-        if _EXTRAS.get(self._protocol) == "s3":
-            return _s3_code(error) == "NoSuchBucket"
-        return self._protocol in _EXTRAS and not self._fs.exists(self._root.partition("/")[0])
-
-    def _no_bucket(self) -> str:
-        return f"The bucket of {self.url} does not exist. Check its name and the endpoint, or create it."
+    def _lacks_bucket(self, error: Exception) -> bool:
+        if self._cloud == "s3":
+            return s3_code(error) == "NoSuchBucket"
+        not_found = isinstance(error, FileNotFoundError) or http_status(error) == 404
+        return bool(self._cloud) and not_found and not self._fs.exists(self._root.partition("/")[0])
 
     @contextmanager
     def _explained(self, action: str, name: str = "") -> Iterator[None]:
@@ -161,23 +193,15 @@ class RemoteStore(Store):
         except CheckpointError:
             raise
         except Exception as error:  # each store's client has its own exceptions
-            if _s3_code(error) == "NoSuchBucket":
-                raise CheckpointError(self._no_bucket()) from error
-            reason = str(error).strip().rstrip(".") or type(error).__name__
-            where = f"{self.url}/{name}" if name else self.url
-            raise CheckpointError(f"Cannot {action} {where}: {reason}. {self._cure(error)}") from error
-
-    def _cure(self, error: Exception) -> str:
-        if isinstance(error, ImportError):
-            extra = _EXTRAS.get(self._protocol)
-            return f"Run `pip install 'rankmesh[{extra}]'`." if extra else "Install that package on every host."
-        if isinstance(error, PermissionError) or "credential" in f"{type(error).__name__} {error}".lower():
-            return "Check the store's credentials on every host, and that they may list, read and write there."
-        return "Check the URL, and that the store can be reached."
+            lacks_bucket = False
+            with suppress(Exception):
+                lacks_bucket = self._lacks_bucket(error)
+            url = child_url(self.url, name, self._chained) if name else self.url
+            raise no_bucket(self.url) if lacks_bucket else explained(error, action, url, self._protocol) from error
 
 
 def _modified(entry: dict[str, Any]) -> float | None:
-    for key in ("LastModified", "last_modified", "mtime", "created"):
+    for key in ("LastModified", "last_modified", "mtime", "created"):  # S3, Azure, Google, memory
         if isinstance(value := entry.get(key), datetime):
             return value.timestamp()
         if isinstance(value, int | float):
@@ -188,13 +212,8 @@ def _modified(entry: dict[str, Any]) -> float | None:
 def _bytes_of(reply: bytes | Exception) -> bytes | None:
     if not isinstance(reply, Exception):
         return reply
-    if _s3_code(reply) == "InvalidRange":  # the file ends before the range starts
+    if http_status(reply) == 416:  # the file ends before the range starts
         return b""
-    if isinstance(reply, FileNotFoundError) and _s3_code(reply) != "NoSuchBucket":
+    if isinstance(reply, FileNotFoundError) and s3_code(reply) != "NoSuchBucket":
         return None
     raise reply
-
-
-def _s3_code(error: Exception) -> str | None:
-    response = getattr(error.__cause__, "response", None)
-    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None

@@ -1,16 +1,23 @@
 """A folder on any store, with the few operations that checkpoints need. Every failure is a CheckpointError."""
 
+import logging
 import os
-import re
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, wraps
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from rankmesh.spec.errors import CheckpointError, ConfigError
+from rankmesh.checkpoint.retries import retry_seconds, retrying
+from rankmesh.checkpoint.urls import Url as Url
+from rankmesh.checkpoint.urls import is_remote, resolve_url
+from rankmesh.spec.errors import CheckpointError
 
-Url = str | os.PathLike[str]
+logger = logging.getLogger(__name__)
+P = ParamSpec("P")
+S = TypeVar("S", bound="Store")
+T = TypeVar("T")
+
 Range = tuple[str, int, int]  # a file's name, the first byte, and one past the last
 Chunks = Iterable[bytes | memoryview]
 
@@ -20,6 +27,14 @@ class FileInfo(NamedTuple):
     modified: float | None  # in seconds since 1970 by the store's clock, if it says
 
 
+class StoreReport(NamedTuple):
+    """What a store that takes saves can do besides."""
+
+    url: str
+    creates_exclusively: bool  # without it, the later of two racing saves replaces the earlier
+    deletes: bool  # without it, failed saves and old checkpoints stay
+
+
 class Store(ABC):
     """Names are relative to the folder and may hold slashes. Safe to share between threads, and to pickle."""
 
@@ -27,6 +42,7 @@ class Store(ABC):
 
     def __init__(self, url: str) -> None:
         self.url = url  # absolute, without a trailing slash
+        self.retry_seconds = retry_seconds()
 
     def __repr__(self) -> str:
         return f"Store({self.url!r})"
@@ -55,8 +71,7 @@ class Store(ABC):
         """Create or replace a small file, atomically and durably."""
 
     @abstractmethod
-    def write_stream(self, name: str, chunks: Chunks) -> None:
-        """Write a new file of any size, durably. After a failure, no part of it is there."""
+    def _write_once(self, name: str, chunks: Chunks) -> None: ...
 
     @abstractmethod
     def create(self, name: str, data: bytes, copy_of: str | None = None) -> bool:
@@ -91,26 +106,72 @@ class Store(ABC):
             raise CheckpointError(f"{self.child(name).url} is larger than the {limit} bytes that it may have.")
         return data
 
-    def check_writable(self) -> None:
-        """Fail now if a save here would, by creating and deleting a small file."""
+    def write_stream(self, name: str, chunks: Chunks | Callable[[], Chunks]) -> None:
+        """Write a new file of any size, durably. After a failure, no part of it is there.
+
+        Given a function that makes the chunks, a write that fails for a passing reason starts again.
+        """
+        if callable(chunks):
+            retrying(lambda: self._write_once(name, chunks()), self.retry_seconds)
+        else:
+            retrying(lambda: self._write_once(name, chunks), 0)
+
+    def check_writable(self) -> StoreReport:
+        """Fail now if a save here would, by creating, reading and deleting a small file."""
         self.entries()
-        name = f".write-check-{uuid.uuid4().hex}"
-        self.create(name, b"rankmesh\n")
-        with suppress(CheckpointError):  # saving needs no permission to delete
+        name, data = f".write-check-{uuid.uuid4().hex}", b"rankmesh\n"
+        self.create(name, data)
+        try:
+            if self.read(name) != data:
+                raise CheckpointError(f"{self.url} does not give back a file that it has just taken. Choose another.")
+            exclusive = not self.create(name, b"replaced\n")
+        finally:
+            deletes = self._tried_to_remove(name)
+        if not exclusive:
+            logger.warning(
+                f"The store of {self.url} ignores create-if-absent, so let only one job save or prune there."
+            )
+        return StoreReport(self.url, exclusive, deletes)
+
+    def _tried_to_remove(self, name: str) -> bool:
+        try:
             self.remove(name)
+        except CheckpointError:  # saving needs no permission to delete
+            return False
+        return True
+
+
+def retried(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+    """For a store's method that can be repeated, whether or not the failed call took effect."""
+
+    @wraps(method)
+    def repeat(store: S, /, *arguments: P.args, **options: P.kwargs) -> T:
+        return retrying(partial(method, store, *arguments, **options), store.retry_seconds)
+
+    return repeat
 
 
 def open_store(url: Url) -> Store:
     """The folder at an fsspec URL or a local path. The store itself is not asked anything yet."""
-    if not isinstance(url, str | os.PathLike) or not (text := os.fsdecode(url)).strip() or "\0" in text:
-        raise ConfigError(f"Expected a folder or a URL such as s3://bucket/run, not {url!r:.80}.")
-    text = re.sub(r"^(file|local)://", "", text)
-    if re.match(r"(\w+::)*[A-Za-z][\w+.-]*://", text):
+    if is_remote(resolved := resolve_url(url)):
         from rankmesh.checkpoint.remote_store import RemoteStore  # importing fsspec takes time
 
-        return RemoteStore(text)
-    if re.match(r"(s3|gs|gcs|az|abfs|memory):/", text):
-        raise ConfigError(f"{text} has one slash after the colon, not two. Give a URL as a string, not as a Path.")
+        return RemoteStore(resolved)
     from rankmesh.checkpoint.local_store import LocalStore
 
-    return LocalStore(os.path.abspath(os.path.expanduser(text)))
+    return LocalStore(resolved)
+
+
+def check_store(url: Url) -> StoreReport:
+    """Raise now what a save below `url` would raise later. It does not wait for the store, and leaves nothing."""
+    store = open_store(url)
+    store.retry_seconds = 0
+    absent, folder = [], store.url
+    while store.is_local and not os.path.lexists(folder):
+        absent.append(folder)
+        folder = os.path.dirname(folder)
+    try:
+        return store.check_writable()
+    finally:
+        for folder in absent:
+            open_store(folder).remove_if_empty()

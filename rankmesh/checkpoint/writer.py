@@ -3,19 +3,24 @@
 import os
 import uuid
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
 
 import msgspec
+import numpy as np
 from blake3 import blake3
 
 from rankmesh.checkpoint import keys, layout
-from rankmesh.checkpoint.commit import already_there, is_open, open_attempt, refuse_hiding
+from rankmesh.checkpoint.commit import already_there, blaming_a_rival, is_open, open_attempt, refuse_hiding
 from rankmesh.checkpoint.index import DTYPE, ITEM_BYTES, Shard, StoredBox
 from rankmesh.checkpoint.manifest import FileDigest
 from rankmesh.checkpoint.store import Store, Url, open_store
 from rankmesh.checkpoint.tensor_file import encode_header, raw_bytes
-from rankmesh.checkpoint.tiles import tile_shape, tiles
-from rankmesh.spec.boxes import Box, Part
+from rankmesh.checkpoint.tiles import LARGEST_TILE, tile_shape
+from rankmesh.spec.boxes import Box, Part, Shape
 from rankmesh.spec.errors import CheckpointError
+
+_CHUNK_ELEMENTS = LARGEST_TILE  # small enough to stay in the cache from the copy to the write
 
 
 class Attempt(msgspec.Struct, frozen=True):
@@ -48,7 +53,8 @@ def begin_save(url: Url) -> Attempt:
     if not store.is_local:
         keys.remind_to_keep(key)
     attempt = Attempt(store.url, uuid.uuid4().hex, makes_folder=store.is_local and not os.path.exists(store.url))
-    open_attempt(store, attempt.id)
+    with blaming_a_rival(store.url):
+        open_attempt(store, attempt.id)
     return attempt
 
 
@@ -62,34 +68,54 @@ def write_shard(attempt: Attempt, rank: int, parts: Sequence[Part]) -> Receipt:
     parts = [part for part in parts if part.box.size]
     if not parts:
         return Receipt(attempt.id, None, [])
-    if not is_open(open_store(attempt.url), attempt.id):
-        raise CheckpointError(
-            f"Rank {rank} does not see the save that has begun in {attempt.url}, so nothing was saved. Unless that "
-            "save was just cleared, every rank must see the same folder: use a shared file system or an object store."
-        )
-    edges = [tile_shape(part.box.shape) for part in parts]
-    cuts = [[tile.box for tile in tiles(part.box, edge)] for part, edge in zip(parts, edges, strict=True)]
-    header = encode_header(
-        ((_entry_name(part.name, box), box.shape) for part, cut in zip(parts, cuts, strict=True) for box in cut), DTYPE
-    )
-    boxes: list[tuple[str, StoredBox]] = []
-
-    def chunks() -> Iterator[bytes | memoryview]:
-        yield header
-        offset = len(header)
-        for part, edge, cut in zip(parts, edges, cuts, strict=True):
-            digests = []
-            for box in cut:
-                data = raw_bytes(part.values[box.within(part.box).slices], DTYPE)
-                digests.append(blake3(data).digest())
-                yield data
-            boxes.append((part.name, StoredBox(part.box, rank, offset, edge, b"".join(digests))))
-            offset += part.box.size * ITEM_BYTES
-
-    attempt.folder().write_stream(layout.shard_file(rank), chunks())
-    size = len(header) + ITEM_BYTES * sum(part.box.size for part in parts)
-    return Receipt(attempt.id, Shard(rank, size, FileDigest.of(header)), boxes)
+    header = encode_header((entry for part in parts for entry in _entries(part)), DTYPE)
+    digests: list[bytes] = []
+    with blaming_a_rival(attempt.url):
+        if not is_open(open_store(attempt.url), attempt.id):
+            raise CheckpointError(
+                f"Rank {rank} does not see the save that has begun in {attempt.url}, so nothing was saved. Unless it "
+                "was just cleared, every rank must see the same folder: use a shared file system or an object store."
+            )
+        attempt.folder().write_stream(layout.shard_file(rank), partial(_chunks, header, parts, digests))
+    boxes, offset = [], len(header)
+    for part, of_part in zip(parts, digests, strict=True):
+        boxes.append((part.name, StoredBox(part.box, rank, offset, tile_shape(part.box.shape), of_part)))
+        offset += part.box.size * ITEM_BYTES
+    return Receipt(attempt.id, Shard(rank, offset, FileDigest.of(header)), boxes)
 
 
-def _entry_name(name: str, box: Box) -> str:
-    return f"{name}[{','.join(f'{start}:{stop}' for start, stop in zip(box.start, box.stop, strict=True))}]"
+def _cuts(box: Box) -> list[list[slice]]:
+    """Where the tiles lie on each axis, counted from the box's corner. Their product is in storage order."""
+    return [
+        [slice(first, min(first + edge, length)) for first in range(0, length, edge)]
+        for length, edge in zip(box.shape, tile_shape(box.shape), strict=True)
+    ]
+
+
+def _entries(part: Part) -> Iterator[tuple[str, Shape]]:
+    cuts = _cuts(part.box)
+    spans = [
+        [f"{at + cut.start}:{at + cut.stop}" for cut in axis] for at, axis in zip(part.box.start, cuts, strict=True)
+    ]
+    lengths = [[cut.stop - cut.start for cut in axis] for axis in cuts]
+    return zip((f"{part.name}[{','.join(place)}]" for place in product(*spans)), product(*lengths), strict=True)
+
+
+def _chunks(header: bytes, parts: Sequence[Part], digests: list[bytes]) -> Iterator[bytes | memoryview]:
+    """The shard's bytes. It sets `digests` to those of each part's tiles, as they go by."""
+    digests.clear()
+    yield header
+    chunk, filled = np.empty(_CHUNK_ELEMENTS, "<f4"), 0
+    for part in parts:
+        of_part = []
+        for place in product(*_cuts(part.box)):
+            tile = part.values[place]
+            if filled + tile.size > len(chunk):
+                yield raw_bytes(chunk[:filled], DTYPE)
+                chunk, filled = np.empty(_CHUNK_ELEMENTS, "<f4"), 0
+            stored = chunk[filled : filled + tile.size]
+            stored.reshape(tile.shape)[...] = tile
+            of_part.append(blake3(stored.view(np.uint8).data).digest())
+            filled += tile.size
+        digests.append(b"".join(of_part))
+    yield raw_bytes(chunk[:filled], DTYPE)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,13 +57,17 @@ class Bucket:
         for owned, array in zip(self._owned, values, strict=True):
             span[owned.place].copy_(as_tensor(array).view(-1))
 
-    def parts(self, span: Tensor, prefix: str = "", names: Collection[str] | None = None) -> list[Part]:
+    def parts(self, span: Tensor, names: Collection[str]) -> list[Part]:
         """Copies, in host memory, of the own boxes of a tensor of the span's length."""
         return [
-            Part(prefix + name, box, span[place].to("cpu", copy=True).view(box.shape).numpy())
+            Part(name, box, span[place].to("cpu", copy=True).view(box.shape).numpy())
             for name, box, place in self._owned
-            if names is None or name in names
+            if name in names
         ]
+
+    def views(self, span: np.ndarray, prefix: str) -> list[Part]:
+        """The own boxes of an array of the span's length."""
+        return [Part(prefix + name, box, span[place].reshape(box.shape)) for name, box, place in self._owned]
 
     def publish(self) -> None:
         """Give all members the master weights. Collective."""

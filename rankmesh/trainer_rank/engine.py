@@ -30,6 +30,7 @@ from rankmesh.trainer_rank.parallel.grid import Grid
 from rankmesh.trainer_rank.settings import Settings
 from rankmesh.trainer_rank.slot_state import SlotState
 from rankmesh.trainer_rank.sources import Source, as_tensor, check_unchanged
+from rankmesh.trainer_rank.staging import Capture
 from rankmesh.trainer_rank.step import Report, Step, Work
 
 
@@ -55,11 +56,12 @@ class Engine:
         self._model = Model(settings.folder.shape, grid, select_kernels(setup, grid.world), device, dtype, {})
         self._base: dict[str, Tensor] | None = None
         self._slots: dict[int, SlotState] = {}
-        self._captures: dict[int, list[Part]] = {}
+        self._captures: dict[int, Capture] = {}
 
     def close(self) -> None:
         self._base = None
         self._slots.clear()
+        self._captures.clear()
         self._model.grid.close()
 
     def info(self) -> RankInfo:
@@ -134,11 +136,15 @@ class Engine:
 
     def write_capture(self, save: int, attempt: Attempt) -> Receipt:
         """Touches no device and no collective, so it may run beside other commands."""
-        with self._alone():
-            return write_shard(attempt, self._rank, self._captures.pop(save))
+        try:
+            with self._alone():
+                return write_shard(attempt, self._rank, self._captures[save].parts)
+        finally:
+            self.drop_capture(save)
 
     def drop_capture(self, save: int) -> None:
-        self._captures.pop(save, None)
+        if capture := self._captures.pop(save, None):
+            capture.release()
 
     def _table(self, lora: Lora | None) -> list[Placement]:
         return placements(self._model.shape, lora, self._model.grid.topology, self._rank)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from rankmesh.checkpoint.manifest import checked_extra
+from rankmesh.checkpoint.urls import resolve_url
 from rankmesh.spec.adam import Adam
 from rankmesh.spec.errors import CheckpointError, ConfigError, Error, StepError
 from rankmesh.spec.losses import CustomLoss, NamedLoss, checked_loss
@@ -103,7 +104,7 @@ class SlotDriver:
         self._check_open()
         if self.record.number is None:
             raise ConfigError("The base model has nothing to save. Save a slot from trainer.lora() or trainer.full().")
-        destination, notes = transfer.pinned(url), checked_extra(extra)
+        destination, notes = resolve_url(url), checked_extra(extra)
 
         def job() -> Job[CheckpointInfo]:
             self._check_sound()
@@ -118,7 +119,7 @@ class SlotDriver:
 
     def export(self, url: Url, merge: bool) -> Job[str]:
         self._check_open()
-        destination = transfer.pinned(url)
+        destination = resolve_url(url)
         return lambda: transfer.export(self._driver, self.record, destination, merge)
 
     def snapshot(self, name: str) -> Job["SlotDriver"]:

@@ -14,6 +14,7 @@ from rankmesh.spec.results import OptimResult
 from rankmesh.trainer_rank.bucket import Bucket
 from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.sources import Source
+from rankmesh.trainer_rank.staging import Capture, Staging
 
 _CHUNK = 1 << 22  # elements updated at once, which bounds the temporaries
 WEIGHTS, *MOMENTS = GROUPS
@@ -28,6 +29,7 @@ class SlotState:
             if (members := [placement for placement in table if placement.holders is holders])
         ]
         self.parameters = {name: tensor for bucket in self.buckets for name, tensor in bucket.parameters.items()}
+        self._staging = Staging()
 
     def load(self, source: Source, with_moments: bool) -> None:
         """Reads this rank's own boxes. The slot is usable once every bucket has been published."""
@@ -51,14 +53,14 @@ class SlotState:
         """Collective."""
         return [part for bucket in self.buckets for part in bucket.parts(bucket.summed_gradient(), names=names)]
 
-    def capture(self) -> list[Part]:
+    def capture(self) -> Capture:
         """A copy of all that this rank contributes to a checkpoint."""
-        return [
-            part
+        spans = [
+            (bucket, f"{group_name}/", span)
             for bucket in self.buckets
             for group_name, span in zip(GROUPS, (bucket.master, *(bucket.moments or ())), strict=False)
-            for part in bucket.parts(span, f"{group_name}/")
         ]
+        return self._staging.capture(spans)
 
     def optim_step(self, adam: Adam, grad_scale: float, update: int) -> OptimResult:
         """`update` numbers the steps not skipped. An element has one owner, so the norm counts it once. Collective."""

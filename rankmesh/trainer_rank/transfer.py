@@ -1,7 +1,6 @@
 """A slot's tensors on their way out of the ranks: to the caller, to a checkpoint, or to an export."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -26,13 +25,6 @@ from rankmesh.trainer_rank.sources import check_unchanged
 
 _VALUES_A_CALL = 1 << 26
 Reader = Callable[..., list[Part]]  # Engine.weights or Engine.gradients
-
-
-def pinned(url: str | os.PathLike[str]) -> str:
-    """A relative path as it is meant now, although it is used later and by other processes."""
-    if not isinstance(url, str | os.PathLike) or not (text := os.fspath(url)):
-        raise ConfigError(f"url must be a path or an fsspec URL, not {url!r}.")
-    return text if "://" in text or text.startswith("file:") else os.path.abspath(os.path.expanduser(text))
 
 
 def whole_tensors(driver: Driver, slot: SlotRecord, reader: Reader) -> Job[dict[str, torch.Tensor]]:
