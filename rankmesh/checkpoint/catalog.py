@@ -1,6 +1,10 @@
 """What a folder holds: a checkpoint, a run of them, or unfinished saves. Reads manifests only."""
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+import logging
+import os
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Literal
@@ -11,6 +15,8 @@ from rankmesh.checkpoint import keys, layout
 from rankmesh.checkpoint.manifest import FORMAT, MAX_MANIFEST_BYTES, Signed, decode_manifest
 from rankmesh.checkpoint.store import Store
 from rankmesh.spec.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
 
 Status = Literal["ok", "incomplete", "untrusted", "corrupt"]
 
@@ -52,16 +58,52 @@ class Found(msgspec.Struct, frozen=True):
         return Listed(self.url, self.step, self.status, manifest.size_bytes, manifest.created, signer, self.problem)
 
 
-def survey(store: Store, depth: int = 1) -> list[Found]:
-    """The checkpoint in this folder, or else those up to `depth` folders below it; run by run, oldest first."""
+def explore(store: Store, depth: int | None = None, within: Store | None = None) -> list[Found]:
+    """A survey for a person to look at. On a disk it passes over links that loop, and folders that may not be read.
+
+    It also passes over links that lead out of the folder `within`.
+    """
+    followed: set[str] = set()
+
+    def admit(path: str) -> bool:
+        folder = store.child(path.removesuffix("/")).url
+        if within and not (is_within(within, folder) and is_within(within, f"{folder}/{layout.MANIFEST}")):
+            return False
+        if os.path.islink(folder):
+            target = os.path.realpath(folder)
+            if target in followed or f"{os.path.realpath(os.path.dirname(folder))}/".startswith(f"{target}/"):
+                return False
+            followed.add(target)
+        if not (readable := os.access(folder, os.R_OK | os.X_OK)):
+            logger.warning("%r is not listed, because you may not read it.", folder)
+        return readable
+
+    # fsspec would take what follows two colons for another store.
+    return survey(store, depth, admit if store.is_local else lambda path: "::" not in path)
+
+
+def is_within(store: Store, url: str) -> bool:
+    """Whether a URL below the folder stays in it when its links are followed."""
+    if not store.is_local:
+        return True
+    root, real = os.path.realpath(store.url), os.path.realpath(url)
+    return os.path.commonpath([root, real]) == root
+
+
+def survey(store: Store, depth: int | None = 1, admit: Callable[[str], bool] | None = None) -> list[Found]:
+    """The checkpoint in this folder, or else those up to `depth` folders below it; run by run, oldest first.
+
+    `admit` is asked about each folder's relative path before anything in it is read.
+    """
     trusted = keys.trusted_keys()
     entries = store.entries()
     if layout.MANIFEST in entries and (data := _read_manifests(store, [""])[0]) is not None:
         return [_judge(store, data, trusted)]
-    found = [_unfinished(store)] if _has_shards(entries) else []
+    found = [_unfinished(store)] if _has_attempts(store, entries) else []
     level = _subfolders("", entries)
     with ThreadPoolExecutor(_THREADS) as pool:
-        for _ in range(depth):
+        for _ in itertools.islice(itertools.count(), depth):
+            level = list(filter(admit, sorted(level)))
             below: list[str] = []
             for first in range(0, len(level), _MANIFESTS_AT_ONCE):
                 paths = level[first : first + _MANIFESTS_AT_ONCE]
@@ -82,7 +124,7 @@ def _visit(root: Store, trusted: Collection[str], path: str, data: bytes | None)
     entries = folder.entries()
     if data is None and layout.MANIFEST in entries:  # committed in between
         [data] = _read_manifests(root, [path])
-    if _has_shards(entries):
+    if _has_attempts(folder, entries):
         return _unfinished(folder) if data is None else _judge(folder, data, trusted), []
     return None, _subfolders(path, entries)  # other programs have files called manifest.json too
 
@@ -117,8 +159,12 @@ def _step_in_name(folder: Store) -> int | None:
     return layout.step_in_name(folder.url.rpartition("/")[2])
 
 
-def _has_shards(entries: Mapping[str, int | None]) -> bool:
-    return layout.SHARDS in entries and entries[layout.SHARDS] is None
+def _has_attempts(folder: Store, entries: Mapping[str, int | None]) -> bool:
+    """Data sets have folders called shards too."""
+    if entries.get(layout.SHARDS, 0) is not None:
+        return False
+    names = folder.child(layout.SHARDS).entries()
+    return not names or any(re.fullmatch(layout.ATTEMPT, name) for name in names)
 
 
 def _subfolders(path: str, entries: Mapping[str, int | None]) -> list[str]:

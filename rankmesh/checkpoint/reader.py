@@ -1,23 +1,33 @@
-"""Opening a checkpoint, or the newest one of a run."""
+"""`rm.Checkpoint`: opening a checkpoint, or the newest one of a run, and all that can be done without ranks."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
 from rankmesh.checkpoint import model_files
-from rankmesh.checkpoint.catalog import Found, survey
+from rankmesh.checkpoint.catalog import Found, Listed, explore, survey
+from rankmesh.checkpoint.copy import Copied, copy_checkpoint, copy_run
+from rankmesh.checkpoint.diff import Diff, diff
 from rankmesh.checkpoint.manifest import Contents, Signed
+from rankmesh.checkpoint.retention import IDLE_HOURS, Pruned, Retention, prune
 from rankmesh.checkpoint.shard_reader import ShardReader
 from rankmesh.checkpoint.store import Store, Url, open_store
-from rankmesh.spec.boxes import Box
-from rankmesh.spec.errors import CheckpointError, CheckpointNotFound
+from rankmesh.checkpoint.tensors import Piece, Statistics, Tensors
+from rankmesh.spec.boxes import Box, Shape
+from rankmesh.spec.errors import CheckpointError, CheckpointNotFound, ConfigError
+from rankmesh.spec.lora import trainable_tensors
+from rankmesh.spec.options import whole_number
 
 
 class Checkpoint:
     """A committed checkpoint with a trusted signature. Get one from `Checkpoint.open`.
 
     It can be pickled to ranks, which hold no keys: it carries the digests by which they check what they read.
+    `contents` and `read` are for the engine. They speak in its private types, and are not part of the public interface.
     """
 
     def __init__(self, url: str, signed: Signed, shards: ShardReader) -> None:
@@ -26,13 +36,56 @@ class Checkpoint:
         self.signer = signed.signer  # the public key
         self.created = signed.manifest.created  # UTC, in ISO 8601
         self.size_bytes = signed.manifest.size_bytes
-        self._shards = shards
+        self._signed = signed
+        self._tensors = Tensors(url, self.contents, shards)
 
     @staticmethod
     def open(url: Url) -> "Checkpoint":
         """Open a checkpoint, or the newest committed one in a run folder. No tensor is downloaded."""
         store = open_store(url)
         return newest(store, survey(store))
+
+    @staticmethod
+    def ls(url: Url, *, depth: int | None = None) -> list[Listed]:
+        """The checkpoints at most `depth` folders below `url`, good or not: run by run, oldest first."""
+        depth = None if depth is None else whole_number("depth", depth, 0)
+        return [one.listed() for one in explore(open_store(url), depth)]
+
+    @staticmethod
+    def prune(
+        url: Url,
+        *,
+        keep: int | None = None,
+        best: int = 0,
+        metric: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+        dry_run: bool = False,
+        quick: bool = False,
+        idle_hours: float = IDLE_HOURS,
+    ) -> Pruned:
+        """Delete all of a run but its `keep` last checkpoints and its `best` by `metric`, and clear failed saves."""
+        if not best and (metric is not None or mode is not None):
+            raise ConfigError("A metric and a mode choose the best checkpoints. Say how many, as in --best 1.")
+        rule = Retention(last=keep, best=best, metric="loss" if metric is None else metric, mode=mode)
+        pruned = prune(url, rule, dry_run, verify=not quick, idle_hours=idle_hours)
+        if pruned.problem:
+            raise ConfigError(pruned.problem)
+        if not (pruned.kept or pruned.cleared):
+            raise CheckpointNotFound(f"There is no checkpoint directly in {pruned.url}. Give the folder of one run.")
+        return pruned
+
+    @staticmethod
+    def copy_run(url: Url, destination: Url, *, progress: Callable[[Copied], object] | None = None) -> list[Copied]:
+        """Copy a run's checkpoints and metrics, or the one checkpoint at `url`. `progress` is told of each."""
+        source, target = open_store(url), open_store(destination)
+        found = survey(source)
+        latest = newest(source, found)
+        copies = []
+        for copied in [latest.copy(destination)] if latest.url == source.url else copy_run(source, found, target):
+            copies.append(copied)
+            if progress:
+                progress(copied)
+        return copies
 
     @property
     def step(self) -> int:
@@ -42,16 +95,53 @@ class Checkpoint:
     def extra(self) -> dict[str, Any]:
         return self.contents.extra
 
+    def describe(self) -> dict[str, Any]:
+        """The settings, the base model and the signer as plain data, as `rankmesh ckpt show --json` prints them."""
+        trainable = trainable_tensors(self.contents.base.shape, self.contents.lora)
+        own = {name: getattr(self, name) for name in ("url", "step", "size_bytes", "created", "signer")}
+        return own | msgspec.to_builtins(self.contents) | {"parameters": sum(map(math.prod, trainable.values()))}
+
+    def tensors(self) -> dict[str, Shape]:
+        """The shape of each stored tensor, such as `weights/model.norm.weight`. A layer's experts are one stack."""
+        return self.contents.tensors()
+
+    def tensor(self, name: str) -> np.ndarray:
+        """One tensor, whole, in float32. `name` may leave out `weights/`, and may be that of a single expert."""
+        return self._tensors.values(name)
+
+    def statistics(self, name: str) -> Statistics:
+        """Of one tensor, which is read piece by piece."""
+        return self._tensors.statistics(name)
+
+    def sharding(self, name: str) -> list[Piece]:
+        """Which rank wrote which box of a tensor. No values are downloaded."""
+        return self._tensors.sharding(name)
+
+    def verify(self) -> None:
+        """Check every byte of every file, or raise CheckpointError."""
+        self._tensors.shards.check_everything()
+
+    def diff(self, other: "Checkpoint | Url", *, values: bool = False) -> Diff:
+        """What changed from this one to `other`. `values` downloads the tensors that may differ, to say how much."""
+        after = other if isinstance(other, Checkpoint) else Checkpoint.open(other)
+        return diff(self._tensors, after._tensors, values)
+
+    def copy(self, url: Url) -> Copied:
+        """Make `url` this checkpoint, checking every byte. After an interruption, the same call goes on."""
+        return copy_checkpoint(open_store(self.url), self._signed, open_store(url))
+
+    def export(self, url: Url, *, merge: bool = False, model: str | os.PathLike[str] | None = None) -> str:
+        """As `Slot.export`. `model` says where the base model is now, if not where it was during training."""
+        from rankmesh.checkpoint.saved_export import export_saved  # other commands start faster without it
+
+        return export_saved(self._tensors, url, merge, model)
+
     def read(self, requests: Sequence[tuple[str, Box]]) -> Iterator[np.ndarray]:
         """A fresh float32 array for each box of a stored tensor, such as `weights/model.norm.weight`, in order.
 
         Pass all requests in one call: their ranges are fetched together, in batches of bounded size.
         """
-        return self._shards.read(requests)
-
-    def verify(self) -> None:
-        """Check every byte of every file, or raise CheckpointError."""
-        self._shards.check_everything()
+        return self._tensors.shards.read(requests)
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.url!r}, step={self.step})"

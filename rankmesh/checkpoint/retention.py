@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -12,7 +13,7 @@ from msgspec.structs import force_setattr
 
 from rankmesh.checkpoint import commit, layout
 from rankmesh.checkpoint.catalog import Found, survey
-from rankmesh.checkpoint.manifest import Manifest
+from rankmesh.checkpoint.manifest import Contents, Manifest
 from rankmesh.checkpoint.shard_reader import ShardReader
 from rankmesh.checkpoint.store import Store, Url, open_store
 from rankmesh.spec.errors import CheckpointError, ConfigError
@@ -73,9 +74,14 @@ class _Saved(msgspec.Struct, frozen=True):
 
     @property
     def metrics(self) -> dict[str, float]:
-        given = self.manifest.contents.extra.get("metrics")
-        items = given.items() if isinstance(given, dict) else ()
-        return {name: value for name, value in items if type(value) in (int, float)}
+        return metrics_of(self.manifest.contents)
+
+
+def metrics_of(contents: Contents) -> dict[str, float]:
+    """The numbers in `extra["metrics"]`."""
+    given = contents.extra.get("metrics")
+    items = given.items() if isinstance(given, dict) else ()
+    return {name: value for name, value in items if type(value) in (int, float) and abs(value) <= sys.float_info.max}
 
 
 def prune(
@@ -157,7 +163,7 @@ def _choose(ours: Sequence[_Saved], retention: Retention, verify: bool) -> dict[
                 every_byte = verify and None not in problems.values()
                 problems[one.url] = _problem(one, every_byte) if checking else None
             if problems[one.url] is None:
-                score = f" {retention.metric}, {one.metrics[retention.metric]}" if reason == "best" else ""
+                score = f" {retention.metric}, {one.metrics[retention.metric]:.6g}" if reason == "best" else ""
                 reasons.setdefault(one.url, []).append(reason + score)
                 places -= 1
     return {url: problem or " and ".join(reasons[url]) for url, problem in problems.items()}

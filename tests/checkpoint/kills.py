@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from rankmesh.checkpoint.store import open_store
+
 _CHANGES = {
     os: ("open", "link", "replace", "unlink", "rmdir", "mkdir"),
     MemoryFileSystem: ("pipe_file", "_open", "rm_file"),
@@ -15,6 +17,12 @@ _CHANGES = {
 
 class Killed(BaseException):
     pass
+
+
+def snapshot(url):
+    """Every file that is left, with its bytes."""
+    store = open_store(url)
+    return {name: store.read(name) for name in store.tree()}
 
 
 @contextmanager

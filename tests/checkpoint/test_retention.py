@@ -13,7 +13,7 @@ from rankmesh.checkpoint.local_store import LocalStore
 from rankmesh.checkpoint.retention import Retention, prune
 from rankmesh.checkpoint.store import open_store
 from rankmesh.spec.lora import Lora
-from tests.checkpoint.kills import Killed, killed_at
+from tests.checkpoint.kills import Killed, killed_at, snapshot
 from tests.checkpoint.saves import assert_holds, deal, files_in, flip, make_contents, make_values, save, write_all
 from tests.minio import minio, s3_url  # noqa: F401
 
@@ -32,11 +32,6 @@ def names(run):
 
 def steps(*numbers):
     return {f"step-{number}" for number in numbers}
-
-
-def snapshot(run):
-    store = open_store(run)
-    return {name: store.read(name) for name in store.tree()}
 
 
 def test_the_last_and_the_best_stay_and_a_dry_run_says_the_same(url):

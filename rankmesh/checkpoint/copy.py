@@ -1,0 +1,187 @@
+"""Copying checkpoints between stores, byte for byte, so that their signatures hold. A copy commits as a save does."""
+
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import msgspec
+from blake3 import blake3
+
+from rankmesh.checkpoint import commit, layout
+from rankmesh.checkpoint.catalog import Found
+from rankmesh.checkpoint.index import DIGEST_BYTES, ITEM_BYTES, StoredBox
+from rankmesh.checkpoint.manifest import MAX_MANIFEST_BYTES, FileDigest, Manifest, Signed, decode_manifest
+from rankmesh.checkpoint.shard_reader import ShardReader
+from rankmesh.checkpoint.store import Store, open_store
+from rankmesh.checkpoint.tiles import tiles
+from rankmesh.spec.errors import CheckpointError
+
+Outcome = Literal["copied", "already there", "repaired", "skipped"]
+
+_FILES_AT_ONCE = 4
+_BLOCK_BYTES = 32 << 20
+_METRICS = "metrics.jsonl"
+
+
+class Copied(msgspec.Struct, frozen=True):
+    source: str
+    url: str
+    step: int | None
+    outcome: Outcome
+    copied_bytes: int = 0  # without the files that an earlier try had brought over
+    problem: str | None = None  # why it was skipped
+
+
+class _File(msgspec.Struct, frozen=True):
+    name: str
+    size: int
+    head: FileDigest  # of the whole file, or of a shard up to its first tile
+    boxes: Sequence[StoredBox] = ()
+
+    def spans(self) -> Iterator[tuple[int, bytes]]:
+        """The length and the digest of each part, from the first byte to the last."""
+        yield self.head.size, bytes.fromhex(self.head.blake3)
+        for stored in sorted(self.boxes, key=lambda stored: stored.offset):
+            for tile in tiles(stored.box, stored.tile):
+                yield tile.box.size * ITEM_BYTES, stored.digests[tile.number * DIGEST_BYTES :][:DIGEST_BYTES]
+
+
+class _Damaged(CheckpointError):
+    """The store answered, with other bytes than those that were signed."""
+
+
+def copy_checkpoint(source: Store, signed: Signed, target: Store) -> Copied:
+    """Each file is checked as it leaves and read back once it has arrived. Those already in place are kept."""
+    attempt = signed.manifest.attempt
+    manifest = source.read(layout.MANIFEST, MAX_MANIFEST_BYTES)
+    if manifest is None or decode_manifest(manifest, source.url) != signed:
+        raise CheckpointError(f"{source.url} has been deleted or replaced since it was opened.")
+    files = _files(source.url, signed.manifest)
+    folders = source.child(layout.attempt_folder(attempt)), target.child(layout.attempt_folder(attempt))
+    entries = target.entries()
+    if committed := layout.MANIFEST in entries:
+        if target.read(layout.MANIFEST, MAX_MANIFEST_BYTES) != manifest:
+            raise CheckpointError(f"{target.url} holds another checkpoint, and none is ever overwritten.")
+    else:
+        commit.refuse_hiding(target, entries)
+        _open(target, attempt, manifest)
+    copied = _copy_files(*folders, files)
+    if committed:
+        commit.settle(target, attempt)  # tidies up after a copy that died just after its commit
+    else:
+        commit.commit(target, attempt, manifest)
+    # Unlike a save, a copy reopens an attempt, and so could meet a clearer that is still deleting in it.
+    ShardReader(target.url, signed.manifest, "Copy it again.").check_sizes()
+    outcome: Outcome = "copied" if not committed else "repaired" if copied else "already there"
+    return Copied(source.url, target.url, signed.manifest.contents.step, outcome, copied)
+
+
+def copy_run(source: Store, found: Sequence[Found], target: Store) -> Iterator[Copied]:
+    """The metrics, and then the checkpoints from the newest back, so that a resume from `target` never loses steps."""
+    if layout.MANIFEST in target.entries():
+        raise CheckpointError(f"{target.url} is itself a checkpoint, which would hide a run. Copy to another folder.")
+    if skipped := _copy_metrics(source, target):
+        yield skipped
+    for one in sorted(found, key=lambda one: one.age_order, reverse=True):
+        folder = target.child(one.url.rpartition("/")[2])
+        if one.status == "ok" and one.signed:
+            yield copy_checkpoint(open_store(one.url), one.signed, folder)
+        elif one.status != "incomplete":
+            yield Copied(one.url, folder.url, one.step, "skipped", problem=one.problem)
+
+
+def _copy_metrics(source: Store, target: Store) -> Copied | None:
+    """Only an earlier state of the same file is replaced: one that starts alike, and is no longer."""
+    new, old = source.read(_METRICS), target.read(_METRICS)
+    if new is None or new == old:
+        return None
+    if old and (old.partition(b"\n")[0] != new.partition(b"\n")[0] or old.count(b"\n") > new.count(b"\n")):
+        url = target.child(_METRICS).url
+        problem = f"{url} is of another run, or has more steps. Delete it to have it replaced."
+        return Copied(source.child(_METRICS).url, url, None, "skipped", problem=problem)
+    target.write(_METRICS, new)
+    return None
+
+
+def _files(url: str, manifest: Manifest) -> list[_File]:
+    reader = ShardReader(url, manifest, "It was not copied.")
+    shards = reader.check_sizes()
+    boxes: defaultdict[int, list[StoredBox]] = defaultdict(list)
+    for name in manifest.contents.tensors():
+        for stored in reader.tensor(name).boxes:
+            boxes[stored.rank].append(stored)
+    return [
+        *(_File(layout.shard_file(one.rank), one.size, one.header, boxes[one.rank]) for one in shards),
+        *(_File(layout.index_file(n), index.file.size, index.file) for n, index in enumerate(manifest.indexes)),
+        _File(layout.SHARD_LIST, manifest.shard_list.size, manifest.shard_list),
+    ]
+
+
+def _open(target: Store, attempt: str, manifest: bytes) -> None:
+    folder = target.child(layout.attempt_folder(attempt))
+    if folder.read(layout.FENCE, MAX_MANIFEST_BYTES) not in (None, manifest):  # a prune has begun to clear it
+        commit.settle(target, attempt)
+    folder.abort_uploads()
+    folder.remove_all(name for name in folder.entries() if name.startswith(".") and layout.is_attempt_file(name))
+    commit.open_attempt(target, attempt)
+
+
+def _copy_files(source: Store, target: Store, files: Sequence[_File]) -> int:
+    sizes, stop = target.entries(), threading.Event()
+
+    def bring(file: _File) -> int:
+        if sizes.get(file.name) == file.size and _is_intact(target, file, stop):
+            return 0
+        # A failed upload takes the file that it was to replace with it, and `target` may even be `source`.
+        if file.name in sizes and not _is_intact(source, file, stop):
+            raise _damage(source, file)
+        target.write_stream(file.name, _checked_blocks(source, file, stop))
+        if not _is_intact(target, file, stop):
+            raise CheckpointError(f"{target.child(file.name).url} does not read back as it was written. Copy again.")
+        return file.size
+
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        try:
+            return sum(pool.map(bring, files))
+        finally:
+            stop.set()  # after a failure or Ctrl-C, do not wait for the other files
+
+
+def _is_intact(folder: Store, file: _File, stop: threading.Event) -> bool:
+    try:
+        return sum(map(len, _checked_blocks(folder, file, stop))) == file.size
+    except _Damaged:
+        return False
+
+
+def _checked_blocks(folder: Store, file: _File, stop: threading.Event) -> Iterator[bytes]:
+    offset = 0
+    for spans in _in_blocks(file.spans()):
+        if stop.is_set():
+            raise CheckpointError("The copy was stopped.")
+        edges = list(itertools.accumulate((length for length, _ in spans), initial=0))
+        data = folder.read_ranges([(file.name, offset, offset + edges[-1])])[0] or b""
+        digests = [blake3(memoryview(data)[start:end]).digest() for start, end in itertools.pairwise(edges)]
+        if digests != [digest for _, digest in spans]:
+            raise _damage(folder, file)
+        offset += len(data)
+        yield data
+
+
+def _damage(folder: Store, file: _File) -> _Damaged:
+    return _Damaged(f"{folder.child(file.name).url} is damaged or has been altered, so its checkpoint was not copied.")
+
+
+def _in_blocks(spans: Iterable[tuple[int, bytes]]) -> Iterator[list[tuple[int, bytes]]]:
+    block, size = [], 0
+    for span in spans:
+        block.append(span)
+        size += span[0]
+        if size >= _BLOCK_BYTES:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block

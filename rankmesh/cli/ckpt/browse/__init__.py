@@ -1,0 +1,1 @@
+"""`rankmesh ckpt browse`: read-only pages about the runs in one folder."""

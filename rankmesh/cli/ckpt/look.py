@@ -1,0 +1,178 @@
+"""The commands that change nothing: `ls`, `show`, `verify` and `diff`."""
+
+from collections import Counter
+from json import dumps
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from rankmesh.checkpoint.diff import Diff
+from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.checkpoint.store import open_store
+from rankmesh.cli.ckpt import text
+from rankmesh.spec.errors import CheckpointError, CheckpointNotFound
+
+_MOST_PROBLEMS = 10
+_MOST_TENSORS = 20
+
+
+def ls(url: str, /, *, depth: int | None = None, json: bool = False) -> None:
+    """List the checkpoints in a folder. Only manifests are read; `verify` checks the tensors.
+
+    Parameters
+    ----------
+    url
+        A checkpoint, a run folder, or a folder of runs.
+    depth
+        Look at most this many folders deep.
+    json
+        Print JSON.
+    """
+    rows = Checkpoint.ls(url, depth=depth)
+    if json:
+        text.print_json(rows)
+    elif not rows:
+        text.say(f"There are no checkpoints in {open_store(url).url}{'' if depth is None else ' at that depth'}.")
+    else:
+        cells = [
+            ("-" if r.step is None else str(r.step), r.status, text.size(r.size_bytes), text.time(r.created), r.url)
+            for r in rows
+        ]
+        text.print_table([("STEP", "STATUS", "SIZE", "SAVED (UTC)", "URL"), *cells])
+        problems = [row.problem for row in rows if row.problem]
+        for problem in problems[:_MOST_PROBLEMS]:
+            text.say(problem)
+        if len(problems) > _MOST_PROBLEMS:
+            print(f"--json has the problems of the other {len(problems) - _MOST_PROBLEMS:,}.")
+
+
+def show(url: str, /, *, tensors: bool = False, tensor: str | None = None, json: bool = False) -> None:
+    """Show a checkpoint's settings, base model, topology and signer.
+
+    Parameters
+    ----------
+    url
+        A checkpoint, or a run folder for its newest.
+    tensors
+        Also list the stored tensors, and the ranks that wrote them.
+    tensor
+        Also download the tensor of this name, and show its statistics and its boxes.
+    json
+        Print JSON.
+    """
+    checkpoint = Checkpoint.open(url)
+    statistics = None if tensor is None else checkpoint.statistics(tensor)
+    if json:
+        report = checkpoint.describe()
+        if tensors:
+            report["tensors"] = checkpoint.tensors()
+        if statistics:
+            report |= {"statistics": statistics, "sharding": checkpoint.sharding(statistics.name)}
+        text.print_json(report)
+        return
+    text.print_table([*text.facts(checkpoint), ("extra", dumps(checkpoint.extra, ensure_ascii=False))])
+    if tensors:
+        print()
+        shapes = checkpoint.tensors().items()
+        text.print_table((name, str(list(shape)), text.sharding(checkpoint.sharding(name))) for name, shape in shapes)
+    if statistics:
+        print()
+        boxes = [(f"rank {piece.rank}", text.slices(piece)) for piece in checkpoint.sharding(statistics.name)]
+        text.print_table(
+            [("tensor", statistics.name), ("shape", str(list(statistics.shape))), *text.figures(statistics), *boxes]
+        )
+
+
+def verify(url: str, /, *, every: Annotated[bool, Parameter(name="--all")] = False, json: bool = False) -> None:
+    """Check a checkpoint's signature and every byte of it. The exit status is 1 if anything is wrong.
+
+    Parameters
+    ----------
+    url
+        A checkpoint, or a run folder for its newest.
+    every
+        Check every committed checkpoint below the URL.
+    json
+        Print JSON; with --all, a list.
+    """
+    urls = [row.url for row in Checkpoint.ls(url) if row.status != "incomplete"] if every else [url]
+    if not urls:
+        raise CheckpointNotFound(f"There is no committed checkpoint in {open_store(url).url}.")
+    reports = []
+    for one in urls:
+        reports.append(report := _verified(one))
+        if report["ok"] and not json:
+            size = text.size(report["size_bytes"])
+            text.say(f"{report['url']} is ok: step {report['step']}, {size}, signed by {report['signer']}.")
+    if json:
+        text.print_json(reports if every else reports[0])
+    if problems := [report["problem"] for report in reports if not report["ok"]]:
+        raise CheckpointError("\n".join(problems))
+
+
+def _verified(url: str) -> dict[str, Any]:
+    try:
+        checkpoint = Checkpoint.open(url)
+        checkpoint.verify()
+    except CheckpointError as error:
+        return {"url": url, "ok": False, "problem": str(error)}
+    summary = {name: getattr(checkpoint, name) for name in ("url", "step", "size_bytes", "created", "signer")}
+    return summary | {"ok": True, "problem": None}
+
+
+def diff(before: str, after: str, /, *, values: bool = False, json: bool = False) -> None:
+    """Show which settings and tensors differ between two checkpoints. Without --values, no tensor is downloaded.
+
+    Parameters
+    ----------
+    before
+        A checkpoint, or a run folder for its newest.
+    after
+        Another.
+    values
+        Download the tensors that may differ, and say by how much.
+    json
+        Print JSON, with every tensor.
+    """
+    found = Checkpoint.open(before).diff(after, values=values)
+    if json:
+        text.print_json(found)
+        return
+    text.print_table([("before", found.before), ("after", found.after)])
+    print()
+    if found.settings:
+        changes = [(one.name, _short(one.before), _short(one.after)) for one in found.settings]
+        text.print_table([("SETTING", "BEFORE", "AFTER"), *changes])
+    else:
+        print("The settings are the same.")
+    print()
+    _print_tensors(found, values)
+
+
+def _print_tensors(found: Diff, values: bool) -> None:
+    groups: dict[str, Counter[str]] = {}
+    for one in found.tensors:
+        groups.setdefault(one.name.partition("/")[0], Counter())[one.change] += 1
+    text.print_table(
+        (group, ", ".join(f"{amount:,} {change}" for change, amount in counts.items()))
+        for group, counts in groups.items()
+    )
+    if any(one.change == "unknown" for one in found.tensors):
+        print("The unknown ones were sharded differently, so their digests cannot be compared. --values compares them.")
+    differing = [one for one in found.tensors if one.change not in ("same", "unknown")]
+    if values:  # the weights before the moments; a change with no figure is from zero, or not finite, so it leads
+        differing.sort(key=lambda one: (not one.name.startswith("weights/"), -(one.relative or float("inf"))))
+    if differing:
+        print()
+        rows = [
+            (one.name, one.change, text.number(one.relative), text.number(one.largest))
+            for one in differing[:_MOST_TENSORS]
+        ]
+        text.print_table(row[: 4 if values else 2] for row in [("TENSOR", "CHANGE", "RELATIVE", "LARGEST"), *rows])
+    if len(differing) > _MOST_TENSORS:
+        print(f"--json has the other {len(differing) - _MOST_TENSORS:,}.")
+
+
+def _short(value: Any) -> str:
+    shown = dumps(value, ensure_ascii=False)
+    return shown if len(shown) <= 48 else f"{shown[:45]}..."

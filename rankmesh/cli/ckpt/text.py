@@ -1,0 +1,98 @@
+"""Checkpoints in words, for the terminal and for the pages."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.checkpoint.tensors import Piece, Statistics
+
+
+def facts(checkpoint: Checkpoint) -> list[tuple[str, str]]:
+    contents = checkpoint.contents
+    base, lora = contents.base, contents.lora
+    kind = f"LoRA of rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}" if lora else "every weight"
+    return [
+        ("url", checkpoint.url),
+        ("step", str(checkpoint.step)),
+        ("slot", f"{contents.slot}: {kind}"),
+        ("parameters", f"{checkpoint.describe()['parameters']:,}"),
+        ("optimizer", f"Adam, updates: {contents.updates}" if contents.updates else "no update yet"),
+        ("base model", f"{base.name} at {base.revision}" if base.revision else base.name),
+        ("identity", base.identity),
+        ("trained with", f"{contents.topology}, {contents.dtype}"),
+        ("saved (UTC)", time(checkpoint.created)),
+        ("size", size(checkpoint.size_bytes)),
+        ("signer", checkpoint.signer),
+    ]
+
+
+def figures(statistics: Statistics) -> list[tuple[str, str]]:
+    return [
+        *((name, number(getattr(statistics, name))) for name in ("min", "max", "mean", "std", "norm")),
+        ("zeros", f"{statistics.zeros:,}"),
+        ("not finite", f"{statistics.not_finite:,}"),
+    ]
+
+
+def sharding(pieces: Sequence[Piece]) -> str:
+    """Such as `4 boxes from ranks 0-2, 5`."""
+    spans: list[list[int]] = []
+    ranks = sorted({piece.rank for piece in pieces})
+    for rank in ranks:
+        if spans and spans[-1][-1] == rank - 1:
+            spans[-1][1:] = [rank]
+        else:
+            spans.append([rank])
+    listed = ", ".join("-".join(map(str, span)) for span in spans)
+    who = f"{len(ranks):,} ranks" if len(spans) > 4 else f"ranks {listed}" if len(ranks) > 1 else f"rank {listed}"
+    return f"whole from {who}" if len(pieces) == 1 else f"{len(pieces):,} boxes from {who}"
+
+
+def slices(piece: Piece) -> str:
+    return f"[{', '.join(f'{a}:{a + length}' for a, length in zip(piece.start, piece.shape, strict=True))}]"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def number(value: float | None, digits: int = 6) -> str:
+    return "-" if value is None else f"{value:.{digits}g}"
+
+
+def time(created: str | None) -> str:
+    return (created or "-")[:19].replace("T", " ")
+
+
+def size(amount: int | None) -> str:
+    if amount is None:
+        return "-"
+    power = min(max(amount.bit_length() - 1, 0) // 10, 4)
+    return f"{amount / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{amount} B"
+
+
+def printable(text: str) -> str:
+    """Names come from a store that others can write to, and must not carry commands for the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def say(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def print_table(rows: Iterable[Sequence[str]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_json(report: Any) -> None:
+    print(json.dumps(report, indent=2, default=msgspec.structs.asdict))
