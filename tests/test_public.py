@@ -23,6 +23,14 @@ SIGNATURES = {
     "Slot.save": "self, url, extra=None",
     "Slot.export": "self, url, merge=False",
     "Slot.snapshot": "self, name",
+    "Checkpoint.open": "url",
+    "Checkpoint.ls": "url, *, depth=None",
+    "Checkpoint.prune": "url, *, keep=None, best=0, metric=None, mode=None, dry_run=False, quick=False, "
+    "idle_hours=24.0",
+    "Checkpoint.copy": "self, url",
+    "Checkpoint.copy_run": "url, destination, *, progress=None",
+    "Checkpoint.diff": "self, other, *, values=False",
+    "Checkpoint.export": "self, url, *, merge=False, model=None",
     "Topology": "dp=1, tp=1, pp=1, cp=1, ep=1, virtual_stages=1",
     "Adam": "lr, betas=(0.9, 0.95), eps=1e-08, weight_decay=0.0, clip=None",
     "Sample": "tokens, targets=None, weights=None, advantages=None, old_logprobs=None, top_k=0, logits=False, "

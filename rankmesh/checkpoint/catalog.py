@@ -78,8 +78,7 @@ def explore(store: Store, depth: int | None = None, within: Store | None = None)
             logger.warning("%r is not listed, because you may not read it.", folder)
         return readable
 
-    # fsspec would take what follows two colons for another store.
-    return survey(store, depth, admit if store.is_local else lambda path: "::" not in path)
+    return survey(store, depth, admit if store.is_local else None)
 
 
 def is_within(store: Store, url: str) -> bool:

@@ -138,7 +138,7 @@ def _copy_files(source: Store, target: Store, files: Sequence[_File]) -> int:
         # A failed upload takes the file that it was to replace with it, and `target` may even be `source`.
         if file.name in sizes and not _is_intact(source, file, stop):
             raise _damage(source, file)
-        target.write_stream(file.name, _checked_blocks(source, file, stop))
+        target.write_stream(file.name, lambda: _checked_blocks(source, file, stop))
         if not _is_intact(target, file, stop):
             raise CheckpointError(f"{target.child(file.name).url} does not read back as it was written. Copy again.")
         return file.size

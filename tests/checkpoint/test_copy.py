@@ -67,7 +67,9 @@ def test_a_store_that_changes_what_it_is_given_gets_no_manifest(tmp_path, monkey
     save(tmp_path / "source")
     real = LocalStore.write_stream
     with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="does not read back"):
-        patch.setattr(LocalStore, "write_stream", lambda store, name, data: real(store, name, (d[::-1] for d in data)))
+        patch.setattr(
+            LocalStore, "write_stream", lambda store, name, data: real(store, name, (d[::-1] for d in data()))
+        )
         Checkpoint.open(tmp_path / "source").copy(tmp_path / "target")
     assert not (tmp_path / "target/manifest.json").exists()
     Checkpoint.open(tmp_path / "source").copy(tmp_path / "target")

@@ -166,7 +166,9 @@ class Site:
         """Each step down must be in the listing above it, so no spelling of a path can lead elsewhere."""
         folder = self._root
         for name in path.split("/") if path else ():
-            if ("::" in name and not folder.is_local) or folder.entries().get(name, 0) is not None:
+            if "::" in name and not folder.is_local:
+                raise ConfigError(f"{path} is not shown, as fsspec can take what follows :: for another store.")
+            if folder.entries().get(name, 0) is not None:
                 raise ConfigError(f"There is no folder {path} in {self._root.url}.")
             folder = self._confined(folder.child(name))
         return folder
