@@ -112,6 +112,11 @@ def survey(store: Store, depth: int | None = 1, admit: Callable[[str], bool] | N
                     below += folders
             if not (level := below):
                 break
+    # A run that keeps one checkpoint can save and prune while we look, and must never seem to have none.
+    if entries and depth and all(one.status == "incomplete" for one in found):
+        arrived = store.entries().keys() - entries.keys()
+        if any(layout.step_in_name(name) is not None for name in arrived):
+            return survey(store, depth, admit)
     return sorted(found, key=lambda one: (one.url.rpartition("/")[0], one.age_order))
 
 

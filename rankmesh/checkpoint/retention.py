@@ -102,7 +102,7 @@ def prune(
     doomed = [one for one in ours if one.url not in reasons]
     if doomed and not dry_run:
         for url in reasons.keys() & {one.url for one in ours}:
-            open_store(url).sync()  # another process's manifest can be seen a moment before it is durable
+            _make_durable(open_store(url))
     deleted = [_delete(one, dry_run) for one in doomed]
     newest_step = ours[-1].manifest.contents.step if ours else 0
     kept = [Verdict(one.url, one.step, reasons[one.url]) for one in found if one.url in reasons]
@@ -185,6 +185,15 @@ def _lacks_metric(run: Store, ours: Sequence[_Saved], retention: Retention) -> s
         return None
     cure = f"Choose from {', '.join(names)}." if names else "Save with extra={'metrics': {NAME: number}}."
     return f"No checkpoint in {run.url} has the metric {retention.metric}, so nothing was deleted. {cure}"
+
+
+def _make_durable(store: Store) -> None:
+    """Another process's manifest can be seen a moment before it is durable."""
+    try:
+        store.sync()
+    except CheckpointError:
+        if store.entries():  # or else another prune has deleted it, for the sake of a newer one
+            raise
 
 
 def _delete(saved: _Saved, dry_run: bool) -> Verdict:

@@ -14,7 +14,7 @@ from rankmesh.checkpoint.store import open_store
 from rankmesh.spec.lora import Lora
 from tests.checkpoint.kills import snapshot
 from tests.checkpoint.saves import deal, make_contents, make_values, save, write_all
-from tests.models import save_tiny_model
+from tests.models import save_multimodal_model, save_tiny_model
 from tests.trainer_rank.test_slots import train
 
 FULL = make_contents(lora=None, updates=0, vocab=50)
@@ -113,6 +113,17 @@ def test_tensors_and_exports_are_those_of_the_live_slot(tiny_model, tmp_path, va
         for merge in (False, True):
             live = slot.export(tmp_path / f"live-{merge}", merge=merge)
             assert snapshot(checkpoint.export(tmp_path / f"later-{merge}", merge=merge)) == snapshot(live)
+
+
+def test_an_adapter_for_a_multimodal_folder_keeps_both_names_even_without_that_folder(tmp_path, caplog):
+    model = save_multimodal_model(tmp_path / "model", "qwen3.5")
+    with rm.TrainerRank(model) as rank:
+        slot = rank.lora("policy", rank=2)
+        checkpoint, live = rm.Checkpoint.open(slot.save(tmp_path / "saved").url), slot.export(tmp_path / "live")
+    assert snapshot(checkpoint.export(tmp_path / "with")) == snapshot(live)
+    shutil.rmtree(model)
+    assert snapshot(checkpoint.export(tmp_path / "without")) == snapshot(live)
+    assert "cannot be read" in caplog.text
 
 
 def test_an_export_takes_a_base_model_that_has_moved_but_no_other(tiny_model, tmp_path):

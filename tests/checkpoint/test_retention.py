@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from rankmesh import Checkpoint, CheckpointError, ConfigError
+from rankmesh import Checkpoint, CheckpointError, CheckpointNotFound, ConfigError
 from rankmesh.checkpoint.catalog import survey
 from rankmesh.checkpoint.finalize import finalize
 from rankmesh.checkpoint.local_store import LocalStore
@@ -199,6 +199,34 @@ def test_a_kill_at_any_operation_leaves_whole_checkpoints_and_the_next_call_ends
         if not killed:
             break
     assert number > 15
+
+
+@pytest.mark.parametrize("job", ["prune", "open"])
+def test_a_run_may_save_and_prune_between_any_two_operations_of_another_process(tmp_path, monkeypatch, job):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    save_steps(tmp_path / "template", [1, 2])
+    for number in itertools.count():
+        run, count = shutil.copytree(tmp_path / "template", tmp_path / str(number)), itertools.count()
+
+        def interrupted(real, *arguments, run=run, count=count, number=number, **keywords):
+            if next(count) == number:
+                save_steps(run, [3])
+                prune(run, Retention(last=1))
+            return real(*arguments, **keywords)
+
+        with monkeypatch.context() as patch:
+            for name in ("entries", "read_ranges", "sync", "remove", "remove_all", "remove_if_empty"):
+                real = getattr(LocalStore, name)
+                patch.setattr(LocalStore, name, lambda *a, real=real, then=interrupted: then(real, *a))
+            try:
+                prune(run, Retention(last=1)) if job == "prune" else Checkpoint.open(run)
+            except CheckpointError as error:  # what was opened may be gone, but the run never seems empty
+                assert job == "open" and not isinstance(error, CheckpointNotFound)
+        if next(count) <= number:
+            break
+        assert names(run) == steps(3)
+        Checkpoint.open(run).verify()
+    assert number > 3
 
 
 def test_a_metric_that_no_checkpoint_has_deletes_nothing(url):

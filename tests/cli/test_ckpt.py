@@ -120,6 +120,13 @@ def test_diff_shows_settings_and_tensors(ckpt, folder):
     assert (report["settings"], {one["change"] for one in report["tensors"]}) == ([], {"same"})
 
 
+def test_diff_shows_where_long_settings_differ(ckpt, tmp_path):
+    for word in ("left", "right"):
+        save(tmp_path / word, make_contents(extra={"note": "a" * 99 + word + "z" * 99}))
+    out = ckpt("diff", tmp_path / "left", tmp_path / "right")[1]
+    assert "aleftz" in out and "arightz" in out and "a" * 50 not in out
+
+
 def test_copy_and_export_say_where_the_result_is(ckpt, folder, tmp_path):
     status, out, _ = ckpt("copy", folder / "step-9", tmp_path / "one", "--json")
     assert (status, [(row["url"], row["outcome"]) for row in json.loads(out)]) == (0, [(f"{tmp_path}/one", "copied")])

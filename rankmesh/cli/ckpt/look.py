@@ -1,5 +1,6 @@
 """The commands that change nothing: `ls`, `show`, `verify` and `diff`."""
 
+import os
 from collections import Counter
 from json import dumps
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from rankmesh.spec.errors import CheckpointError, CheckpointNotFound
 
 _MOST_PROBLEMS = 10
 _MOST_TENSORS = 20
+_VALUE_WIDTH = 48
 
 
 def ls(url: str, /, *, depth: int | None = None, json: bool = False) -> None:
@@ -141,7 +143,7 @@ def diff(before: str, after: str, /, *, values: bool = False, json: bool = False
     text.print_table([("before", found.before), ("after", found.after)])
     print()
     if found.settings:
-        changes = [(one.name, _short(one.before), _short(one.after)) for one in found.settings]
+        changes = [(one.name, *_excerpts(one.before, one.after)) for one in found.settings]
         text.print_table([("SETTING", "BEFORE", "AFTER"), *changes])
     else:
         print("The settings are the same.")
@@ -173,6 +175,10 @@ def _print_tensors(found: Diff, values: bool) -> None:
         print(f"--json has the other {len(differing) - _MOST_TENSORS:,}.")
 
 
-def _short(value: Any) -> str:
-    shown = dumps(value, ensure_ascii=False)
-    return shown if len(shown) <= 48 else f"{shown[:45]}..."
+def _excerpts(*values: Any) -> list[str]:
+    """Long values are cut to where they begin to differ."""
+    shown = [dumps(value, ensure_ascii=False) for value in values]
+    alike = len(os.path.commonprefix(shown))  # noqa: RUF071 (these are not paths)
+    if max(map(len, shown)) > _VALUE_WIDTH and alike > _VALUE_WIDTH // 2:
+        shown = [f"...{one[alike - _VALUE_WIDTH // 3 :]}" for one in shown]
+    return [one if len(one) <= _VALUE_WIDTH else f"{one[: _VALUE_WIDTH - 3]}..." for one in shown]

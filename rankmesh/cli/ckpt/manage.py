@@ -73,14 +73,14 @@ def prune(
     idle_hours: float = IDLE_HOURS,
     json: bool = False,
 ) -> None:
-    """Delete all but a run's last and best checkpoints. Without --keep or --best, only clear its failed saves.
+    """Delete all but a run's last and best checkpoints, and clear its failed saves.
 
     Parameters
     ----------
     url
         A run folder.
     keep
-        How many of the last to keep. The newest always stays.
+        How many of the last to keep. The newest always stays. Without this or --best, only failed saves go.
     best
         How many of the best to keep as well.
     metric
