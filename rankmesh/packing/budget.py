@@ -1,75 +1,103 @@
-"""How many packed tokens a micro-batch may have, from an estimate of the memory that they take."""
+"""An estimate of the memory that a rank needs, in bytes: for its weights, and for a micro-batch while it runs."""
 
 import math
+from collections.abc import Sequence
 
 import msgspec
+import numpy as np
 
 from rankmesh.spec.lora import Lora
-from rankmesh.spec.placement import Holders, placements
+from rankmesh.spec.placement import Holders, kv_copies, placements, stage_layers
+from rankmesh.spec.sample import Sample, head_positions
 from rankmesh.spec.shape import ModelShape
 from rankmesh.spec.topology import Topology
 
-_USABLE = 0.7  # of a rank's memory; the rest is for the allocator, libraries and temporaries
-_ENOUGH_TOKENS = 16_384  # a rank; beyond this, products get no faster, and only sharing can gain
+# The head's chunks of logits, and those that it keeps for the backward pass. By whether it runs on a GPU.
+_HEAD_WORKSPACE = {False: 144 << 20, True: 2 << 30}
+_INDEX_BYTES = 96  # a token: the forest's arrays and the layout's, which every rank holds whole
 
 
-class Capacity(msgspec.Struct, frozen=True):
-    """The packed tokens that a replica can run at once."""
+class Workload(msgspec.Struct, frozen=True):
+    """All but the samples that a call's memory depends on."""
 
-    plain: int
-    recomputing: int
-    enough: int
-
-    def budget(self, largest_item: int, recompute: bool | None) -> int:
-        """Room for a few of the largest item if possible, or a long prefix would be repeated for each completion."""
-        use_plain = recompute is False or (recompute is None and 1.25 * largest_item <= self.plain)
-        return max(min(self.plain if use_plain else self.recomputing, max(self.enough, 4 * largest_item)), largest_item)
+    shape: ModelShape
+    topology: Topology
+    value_bytes: int  # of a weight or an activation
+    lora: Lora | None  # None is the whole model
+    train: bool
+    gpu: bool = False
 
 
-def capacity(
-    shape: ModelShape,
-    topology: Topology,
-    value_bytes: int,
-    memory_bytes: int,
-    lora: Lora | None,
-    trainable: bool,
-    train: bool,
-) -> Capacity:
-    """For a call that may `train` a slot that may be `trainable`.
+class Footprint(msgspec.Struct, frozen=True):
+    """On top of its state, the fullest rank needs `fixed + token * packed tokens + head_bytes`."""
 
-    From a rank's total memory and not from what is free, so that a machine always makes the same plan.
-    """
-    state = _state_bytes(shape, topology, value_bytes, lora, trainable)
-    room = max(_USABLE * memory_bytes - state, 0.02 * memory_bytes)
-    token_ranks, layer = topology.tp * topology.cp, _layer_values(shape, topology, value_bytes)
-
-    def tokens(values_a_token: float) -> int:
-        return max(int(room * token_ranks / (values_a_token * value_bytes)) // 256 * 256, 256)
-
-    # A pipeline rank has 1 / pp of the layers, and up to pp micro-batches in flight.
-    kept_layers = shape.layers if train else 0
-    return Capacity(
-        plain=tokens((kept_layers + 2) * layer),
-        recomputing=tokens(kept_layers * shape.hidden + 2 * layer),
-        enough=_ENOUGH_TOKENS * token_ranks,
-    )
+    fixed: float
+    token: float
 
 
-def _layer_values(shape: ModelShape, topology: Topology, value_bytes: int) -> float:
-    """What the ranks of a replica together keep for the backward pass, for one token in an average layer."""
-    values = sum(shape.visits(one) * (1.25 * one.outputs + 0.5 * one.inputs) for one in shape.all_projections())
-    if delta := shape.delta_net:  # in float32: a dozen values a channel, and a state and five matrices a chunk of 64
-        per_head = 6 * (delta.key_size + delta.value_size) + delta.key_size * delta.value_size / 64 + 5 * 64
-        values += len(delta.layers) * delta.value_heads * per_head * 4 / value_bytes
-    gathered_keys = (topology.cp - 1) * 2 * shape.kv_heads * shape.head_size * shape.attention_layers
-    return (values + gathered_keys) / shape.layers + (topology.tp - 1) * 2 * shape.hidden
-
-
-def _state_bytes(shape: ModelShape, topology: Topology, value_bytes: int, lora: Lora | None, trainable: bool) -> float:
+def state_bytes(workload: Workload, trainable: bool) -> float:
     """Of the first rank, which has the most layers: weights, gradients, and a share of the optimizer's state."""
+    shape, topology, size, lora = workload.shape, workload.topology, workload.value_bytes, workload.lora
     stage = topology.ranks // topology.pp
-    total = sum(math.prod(held.shape) * value_bytes for held in placements(shape, None, topology, 0)) if lora else 0.0
+    total = sum(math.prod(held.shape) * size for held in placements(shape, None, topology, 0)) if lora else 0.0
     for held in placements(shape, lora, topology, 0):
         holders = stage // (topology.ep if held.holders is Holders.EXPERT else topology.tp)
-        total += math.prod(held.shape) * (value_bytes + trainable * (4 + 16 / holders))
+        # Two moments; master weights, unless the values are those; the summed gradient, unless there is one holder.
+        owned = 8 + 4 * (size < 4) + 4 * (holders > 1)
+        total += math.prod(held.shape) * (size + trainable * (4 + owned / holders))
     return total
+
+
+def footprint(workload: Workload, recompute: bool, micro_batches: int = 1) -> Footprint:
+    """A pipeline's first rank keeps several of a replica's `micro_batches` at once."""
+    shape, topology = workload.shape, workload.topology
+    stages = [
+        stage_layers(shape, topology, stage) for stage in range(0, topology.pp * topology.virtual_stages, topology.pp)
+    ]
+    layers = [_layer_values(workload, layer) for layer in range(shape.layers)]
+    kept = sum(shape.hidden if recompute else layers[layer] for stage in stages for layer in stage)
+    warm_up = topology.pp if topology.virtual_stages == 1 else topology.pp + (topology.pp - 1) / topology.virtual_stages
+    # The layer that is running has gradients beside its activations, and copies of what the context ranks gather.
+    running = (1 + (recompute and workload.train)) * max(layers) + 3 * (topology.cp - 1) * _key_values(workload)
+    values = workload.train * kept * min(micro_batches, warm_up) + running + 2 * shape.head_size * topology.tp
+    fixed = min(_HEAD_WORKSPACE[workload.gpu], 4 * 4096 * shape.vocab)
+    if workload.train and workload.lora is None:  # a weight's gradient exists whole before it is added to the sum
+        fixed += (1 + shape.tied_head) * shape.vocab * shape.hidden * workload.value_bytes // topology.tp
+    return Footprint(fixed, values * workload.value_bytes / (topology.tp * topology.cp) + _INDEX_BYTES)
+
+
+def head_bytes(workload: Workload, samples: Sequence[Sample]) -> float:
+    """For the outputs that these samples ask for. One rank of a replica gathers them all, in float32."""
+    shape, total = workload.shape, 0.0
+    copies = 6 if workload.train else 4  # computed, gathered, by sample and on the host; or their gradients, the loss's
+    for sample in samples:
+        wide = shape.vocab * sample.logits + shape.hidden * sample.hidden + 3 * sample.top_k + sample.entropy
+        targets = 0 if sample.targets is None else sample.targets.size
+        rows = np.count_nonzero(head_positions(sample)) / workload.topology.cp
+        total += 4 * (copies * (len(sample.tokens) * wide + 4 * targets) + rows * copies * shape.hidden)
+    return total
+
+
+def _key_values(workload: Workload) -> int:
+    shape = workload.shape
+    return 2 * shape.kv_heads * shape.head_size * kv_copies(shape, workload.topology)
+
+
+def _layer_values(workload: Workload, layer: int) -> float:
+    """What the ranks of a replica together keep for the backward pass, for one token."""
+    shape, topology, lora = workload.shape, workload.topology, workload.lora
+    values: float = 2 * (1 + topology.tp) * shape.hidden  # each block's input, and that after its norm on every rank
+    if delta := shape.delta_net_in(layer):
+        # In float32: a dozen values a channel, and a state and five matrices a chunk of 64.
+        head = 9 * (delta.key_size + delta.value_size) + delta.key_size * delta.value_size / 32 + 6 * 64
+        convolution = (delta.conv_size + 2) * sum(delta.conv_sections)
+        values += (delta.value_heads * head + convolution) * 4 / workload.value_bytes + sum(delta.inputs.values())
+    else:
+        queries = shape.heads * shape.head_size * (2 + shape.qk_norm + 3 * shape.gated_attention)
+        values += queries + _key_values(workload) * (topology.cp + shape.qk_norm / 2)
+    if experts := shape.experts_in(layer):
+        values += experts.top_k * (2 * shape.hidden + 4 * experts.intermediate) + 2 * experts.count
+        values += 4 * experts.shared_intermediate + shape.hidden * (experts.shared_intermediate > 0)
+    else:
+        values += 4 * shape.intermediate
+    return values + (lora.rank * topology.tp * sum(map(shape.visits, shape.projections(layer))) if lora else 0)

@@ -34,6 +34,7 @@ class Lineup:
         self.tokens = np.array(tokens, np.int64)[self.order]  # of each item alone
         self.costs = np.array(costs, np.float64)[self.order]
         self._minima = _range_minima(self.shared)
+        self._burdens = np.zeros_like(self.tokens)
 
     def __len__(self) -> int:
         return len(self.order)
@@ -46,10 +47,17 @@ class Lineup:
         other._minima = _range_minima(other.shared)
         return other
 
+    def burdened(self, tokens: np.ndarray) -> Self:
+        """The same lineup, as if item `i` had `tokens[i]` more that cost no work and that nobody shares."""
+        other = copy.copy(self)
+        other.tokens, other._burdens = self.tokens + tokens[self.order], self._burdens + tokens[self.order]
+        return other
+
     def tokens_of(self, places: np.ndarray) -> int:
         """Of ascending `places`, packed together. Exact for groups too, at the price of reading their tokens."""
         if self.has_groups:
-            return shared_tokens([sample.tokens for index in self.order[places] for sample in self._items[index]])
+            sequences = [sample.tokens for index in self.order[places] for sample in self._items[index]]
+            return shared_tokens(sequences) + int(self._burdens[places].sum())
         return int(self.tokens[places].sum() - self.shared_within(places).sum())
 
     def common(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:

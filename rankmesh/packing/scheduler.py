@@ -22,12 +22,27 @@ def schedule(lineup: Lineup, topology: Topology, max_tokens: int) -> Plan:
 
     Replicas that share experts get equally many micro-batches. One with too little work gets empty ones.
     """
-    runs = _deal_and_cut(lineup, topology.dp, max_tokens)
+    return _arranged(lineup, topology, max_tokens, _deal_and_cut(lineup, topology.dp, max_tokens))
+
+
+def recut(lineup: Lineup, topology: Topology, max_tokens: int, plan: Plan) -> Plan:
+    """As `schedule`, but every item stays on the replica that has it in `plan`."""
+    place_of = np.argsort(lineup.order)
+    shares = [np.sort(place_of[[index for batch in replica for index in batch]]) for replica in plan]
+    return _arranged(lineup, topology, max_tokens, [_cut(lineup, places, max_tokens) for places in shares])
+
+
+def in_lock_step(topology: Topology) -> bool:
+    """Whether replicas share experts, and so run their micro-batches together."""
+    return (topology.tp * topology.cp) % topology.ep != 0
+
+
+def _arranged(lineup: Lineup, topology: Topology, max_tokens: int, runs: Runs) -> Plan:
     shares = [np.concatenate([np.empty(0, np.int64), *replica]) for replica in runs]
     if lineup.has_groups:
         runs = [_merged(lineup, replica, max_tokens) for replica in runs]
     most = max(map(len, runs))
-    lock_step = (topology.tp * topology.cp) % topology.ep != 0
+    lock_step = in_lock_step(topology)
     if lock_step or topology.pp > 1:
         counts = {most, *(max(most, rounds * topology.pp) for rounds in (1, 2, 4, 8) if topology.pp > 1)}
         options = [[_cut_evenly(lineup, places, count) for places in shares] for count in sorted(counts)]

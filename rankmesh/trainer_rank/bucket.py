@@ -1,8 +1,9 @@
 """The parameters that one set of ranks holds in common, in one flat buffer, of which each rank owns an equal span."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,13 @@ from torch import Tensor
 
 from rankmesh.spec.boxes import Box, Part
 from rankmesh.spec.placement import Placement
+from rankmesh.spec.shape import EMBEDDING
 from rankmesh.trainer_rank.parallel.group import Group
 from rankmesh.trainer_rank.sources import Source, as_tensor
 
 _ALIGNMENT = 64  # elements; matrix kernels are faster on aligned weights, and round by alignment
+_FEWEST_BUCKETS = 4  # of one set of ranks, so that most are summed before the backward pass ends
+_FULL_BUCKET = 1 << 26  # elements; enough to fill any link
 
 
 class _Owned(NamedTuple):
@@ -29,7 +33,7 @@ class Bucket:
     def __init__(
         self, placements: Sequence[Placement], group: Group, device: torch.device, dtype: torch.dtype, trainable: bool
     ) -> None:
-        self.group = group
+        self.group, self.first_layer = group, min(map(_layer, placements))
         sizes = [_aligned(math.prod(placement.shape), _ALIGNMENT) for placement in placements]
         length = _aligned(sum(sizes), _ALIGNMENT * group.size) // group.size
         span = range(group.index * length, (group.index + 1) * length)
@@ -38,6 +42,7 @@ class Bucket:
         self.moments: tuple[Tensor, Tensor] | None = None
         self._gradient = torch.zeros_like(self.values, dtype=torch.float32) if trainable else None
         self._summed: Tensor | None = None
+        self._summing: Callable[[], Tensor] | None = None
         self.parameters: dict[str, Tensor] = {}
         self._owned: list[_Owned] = []
 
@@ -73,20 +78,52 @@ class Bucket:
         """Give all members the master weights. Collective."""
         self.group.gather_into(self.values, self.master.to(self.values.dtype))
 
+    def start_summing(self) -> None:
+        """Collective, but does not wait. No gradient may be added until `summed_gradient` has returned."""
+        assert self._gradient is not None
+        self._summing = self.group.start_sum_and_scatter(self._gradient)
+
     def summed_gradient(self) -> Tensor:
         """The span of the gradient, summed over the members. Collective."""
-        assert self._gradient is not None
         if self._summed is None:
-            self._summed = self.group.sum_and_scatter(self._gradient, [len(self.master)] * self.group.size)
+            if self._summing is None:
+                self.start_summing()
+            assert self._summing is not None
+            self._summed, self._summing = self._summing(), None
         return self._summed
 
     def expect_gradients(self) -> None:
         self._summed = None
 
-    def zero_gradient(self) -> None:
+    def copy_gradient(self) -> Tensor:
+        """This rank's own, in host memory."""
+        assert self._gradient is not None
+        return self._gradient.to("cpu", copy=True)
+
+    def reset_gradient(self, copy: Tensor | None = None) -> None:
         self._summed = None
         if self._gradient is not None:
-            self._gradient.zero_()
+            self._gradient.zero_() if copy is None else self._gradient.copy_(copy)
+
+
+def in_buckets(placements: Sequence[Placement], group: Group) -> list[list[Placement]]:
+    """Runs of whole layers. All members hold the same boxes, so all cut them alike."""
+    if group.size == 1:
+        return [list(placements)] if placements else []
+    full = min(sum(math.prod(placement.shape) for placement in placements) / _FEWEST_BUCKETS, _FULL_BUCKET)
+    runs: list[list[Placement]] = []
+    for _, layer in groupby(placements, _layer):
+        if not runs or sum(math.prod(placement.shape) for placement in runs[-1]) >= full:
+            runs.append([])
+        runs[-1].extend(layer)
+    return runs
+
+
+def _layer(placement: Placement) -> float:
+    """The embedding comes before all layers, and the final norm and the head after them."""
+    if placement.name.startswith("model.layers."):
+        return int(placement.name.split(".")[2])
+    return -1 if placement.name == EMBEDDING else math.inf
 
 
 def _move_gradient(total: Tensor, parameter: Tensor) -> None:

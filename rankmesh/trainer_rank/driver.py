@@ -7,7 +7,6 @@ import itertools
 import logging
 import os
 from collections.abc import Iterable
-from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -16,12 +15,13 @@ from rankmesh.checkpoint.identity import cached_identity, combine_identity
 from rankmesh.checkpoint.manifest import BaseModel
 from rankmesh.checkpoint.reader import Checkpoint
 from rankmesh.checkpoint.source import open_source
-from rankmesh.packing.budget import Capacity, capacity
 from rankmesh.spec.errors import CheckpointError, ConfigError, Error, MeshError
 from rankmesh.spec.lora import Lora, lora_for
 from rankmesh.spec.options import whole_number
 from rankmesh.trainer_rank.engine import Engine
+from rankmesh.trainer_rank.planner import Planner
 from rankmesh.trainer_rank.ranks import Job, Ranks
+from rankmesh.trainer_rank.reduction import Forecast
 from rankmesh.trainer_rank.settings import Settings
 from rankmesh.trainer_rank.sources import BaseWeights, SeededAdapter, Source
 
@@ -40,6 +40,7 @@ class SlotRecord(msgspec.Struct, eq=False):
     # As the calls are made:
     steps_made: int = 0
     closed: bool = False
+    forecast: Forecast = msgspec.field(default_factory=Forecast)
     # As they run:
     steps_run: int = 0
     steps_refused: int = 0  # because of a failure before them
@@ -60,10 +61,9 @@ class Driver:
         self.numbers = itertools.count()
         self._slots: list[SlotRecord] = []
         self._has_base = False
+        most_bytes = min(ranks.call(Engine.most_bytes, ranks.local_ranks))
         self.ensure_base()
-        memory_bytes = min(ranks.call(Engine.memory_bytes, ranks.local_ranks))
-        value_bytes = 4 if settings.dtype == "float32" else 2
-        self._capacity = cache(partial(capacity, settings.folder.shape, settings.topology, value_bytes, memory_bytes))
+        self.planner = Planner(settings, most_bytes, min(ranks.call(Engine.free_bytes, ranks.local_ranks)))
         folder = settings.folder
         template = settings.chat_template or folder.chat_template()
         model = BaseModel(folder.name, folder.revision, self._identity(), template, folder.shape)
@@ -121,9 +121,6 @@ class Driver:
                 )
         self._slots.append(SlotRecord(next(self.numbers), name, lora, trainable, base))
         return self._slots[-1]
-
-    def capacity(self, slot: SlotRecord, train: bool) -> Capacity:
-        return self._capacity(slot.lora, slot.trainable, train)
 
     def check_open(self) -> None:
         if self.ended:

@@ -22,7 +22,8 @@ from rankmesh.spec.errors import Error, StepError
 from rankmesh.spec.lora import Lora
 from rankmesh.spec.placement import Placement, placements
 from rankmesh.spec.results import OptimResult, RankInfo
-from rankmesh.trainer_rank import machine
+from rankmesh.trainer_rank import machine, memory
+from rankmesh.trainer_rank.held_call import HeldCall, Readiness
 from rankmesh.trainer_rank.kernels.probes import Setup, Sizes
 from rankmesh.trainer_rank.kernels.selection import select_kernels
 from rankmesh.trainer_rank.model.parts import Model
@@ -31,7 +32,7 @@ from rankmesh.trainer_rank.settings import Settings
 from rankmesh.trainer_rank.slot_state import SlotState
 from rankmesh.trainer_rank.sources import Source, as_tensor, check_unchanged
 from rankmesh.trainer_rank.staging import Capture
-from rankmesh.trainer_rank.step import Report, Step, Work
+from rankmesh.trainer_rank.step import Cuts, Report, Work
 
 
 def rank_device(settings: Settings, local_rank: int) -> torch.device:
@@ -57,9 +58,10 @@ class Engine:
         self._base: dict[str, Tensor] | None = None
         self._slots: dict[int, SlotState] = {}
         self._captures: dict[int, Capture] = {}
+        self._call: HeldCall | None = None
 
     def close(self) -> None:
-        self._base = None
+        self._base = self._call = None
         self._slots.clear()
         self._captures.clear()
         self._model.grid.close()
@@ -69,11 +71,11 @@ class Engine:
         peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else machine.peak_resident_bytes()
         return RankInfo(self._rank, socket.gethostname(), os.getpid(), str(device), peak)
 
-    def memory_bytes(self, local_ranks: int) -> int:
-        device = self._model.device
-        if device.type == "cuda":
-            return torch.cuda.get_device_properties(device).total_memory
-        return machine.memory_bytes() // local_ranks
+    def most_bytes(self, local_ranks: int) -> int:
+        return memory.most_bytes(self._model.device, local_ranks)
+
+    def free_bytes(self, local_ranks: int) -> int:
+        return memory.free_bytes(self._model.device, local_ranks)
 
     def digests(self) -> dict[str, str]:
         with self._alone():
@@ -86,7 +88,7 @@ class Engine:
                 self._base = {placement.name: self._read_base(placement) for placement in self._table(None)}
 
     def drop_base(self) -> None:
-        self._base = None
+        self._base = self._call = None
 
     def add_slot(self, slot: int, lora: Lora | None, source: Source, trainable: bool, with_moments: bool) -> None:
         with self._alone():
@@ -103,25 +105,33 @@ class Engine:
             self._slots[copy] = self._slots[slot].frozen_copy()
 
     def drop_slot(self, slot: int) -> None:
+        self._call = None
         self._slots.pop(slot, None)
 
-    def run(self, slot: int | None, work: Work) -> Report:
-        state = None if slot is None else self._slots[slot]
-        lora = state.lora if state else None
-        weights = (self._base or {}) | (state.parameters if state else {})
-        model = msgspec.structs.replace(self._model, weights=weights, lora_scale=lora.scale if lora else 0.0)
-        for bucket in state.buckets if state and work.train else ():
-            bucket.expect_gradients()
-        topology = model.grid.topology
-        with self._alone() if topology.ranks == topology.dp and topology.ep == 1 else nullcontext():
-            return Step(model, work).run()
+    def accept(self, slot: int | None, local_ranks: int, work: Work) -> Readiness:
+        """Hold `work` for `run`. It has no collective, so work that cannot reach one rank leaves none waiting."""
+        self._call = None
+        with self._alone():
+            state = None if slot is None else self._slots[slot]
+            weights = (self._base or {}) | (state.parameters if state else {})
+            scale = state.lora.scale if state and state.lora else 0.0
+            model = msgspec.structs.replace(self._model, weights=weights, lora_scale=scale)
+            self._call = HeldCall(model, state if work.train else None, work, local_ranks)
+            return Readiness(self.free_bytes(local_ranks), self._call.can_repeat)
+
+    def run(self, cuts: Cuts) -> Report:
+        """Running the same work again first takes back all that it has added to the gradients."""
+        assert self._call
+        with self._alone() if self._model.grid.topology.ranks == 1 else nullcontext():
+            return self._call.run(cuts)
 
     def optim_step(self, slot: int, adam: Adam, grad_scale: float, update: int) -> OptimResult:
+        self._call = None
         return self._slots[slot].optim_step(adam, grad_scale, update)
 
     def zero_grad(self, slot: int) -> None:
-        for bucket in self._slots[slot].buckets:
-            bucket.zero_gradient()
+        self._call = None
+        self._slots[slot].reset_gradients()
 
     def weights(self, slot: int, names: Collection[str]) -> list[Part]:
         with self._alone():

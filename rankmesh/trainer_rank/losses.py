@@ -17,6 +17,7 @@ from rankmesh.spec.losses import CustomLoss, NamedLoss
 from rankmesh.spec.sample import IGNORE, Sample, as_seen_by_loss, scored_weights
 from rankmesh.trainer_rank.heads import Joined, split_outputs
 from rankmesh.trainer_rank.kernels.upload import upload
+from rankmesh.trainer_rank.memory import OutOfMemory, is_out_of_memory
 
 
 def named_loss(loss: NamedLoss, samples: Sequence[Sample], logprobs_N: Tensor) -> Tensor:
@@ -68,7 +69,8 @@ def custom_loss(function: CustomLoss, items: Sequence[Item], joined: Joined, met
 def loss_failure(what: str, error: BaseException) -> StepError:
     frames = error.__traceback__.tb_next if error.__traceback__ else None
     trace = "".join(traceback.format_exception(type(error), error, frames))
-    return StepError(f"{what}: {type(error).__name__}: {error}\n{trace}".rstrip())
+    kind = OutOfMemory if is_out_of_memory(error) else StepError
+    return kind(f"{what}: {type(error).__name__}: {error}\n{trace}".rstrip())
 
 
 def _unpacked(result: Any, item: Item) -> tuple[Tensor, dict[str, float]]:

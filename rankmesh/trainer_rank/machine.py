@@ -1,14 +1,39 @@
 """What this machine lets a process use, a container's limits included."""
 
+import math
 import os
+import resource
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+# By the controller's folder, which is none in version 2: the limit, the use, and the prefix of the cache's statistics.
+_MEMORY_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
 
 def memory_bytes() -> int:
-    limits = [*_numbers("memory.max"), *_numbers("memory/memory.limit_in_bytes")]
-    return min([psutil.virtual_memory().total, *limits])
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_cgroups())])
+
+
+def available_bytes() -> int:
+    """What all processes here can still take between them. The cache of files counts, since the kernel gives it up."""
+    return max(min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory_cgroups())]), 0)
+
+
+def mappable_bytes() -> float:
+    """What `ulimit -v` and `ulimit -d` leave to this process."""
+    sizes = psutil.Process().memory_info()
+    limits = (
+        (resource.getrlimit(resource.RLIMIT_AS)[0], sizes.vms),
+        (resource.getrlimit(resource.RLIMIT_DATA)[0], sizes.data),
+    )
+    return min((max(limit - used, 0) for limit, used in limits if limit != resource.RLIM_INFINITY), default=math.inf)
 
 
 def peak_resident_bytes() -> int:
@@ -25,10 +50,29 @@ def cores() -> int:
     return max(min(count, quota[0] // quota[1]), 1) if len(quota) == 2 else count
 
 
-def _numbers(cgroup_file: str) -> list[int]:
+def _memory_cgroups() -> Iterator[tuple[int, int]]:
+    """The limit and the use of this process's cgroup, and of each above it. Slurm and systemd set theirs on those."""
+    for line in _text(_MEMBERSHIP).splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller not in _MEMORY_FILES:
+            continue
+        limit_file, use_file, prefix = _MEMORY_FILES[controller]
+        own = Path(path.lstrip("/"))
+        for folder in (Path(controller, level) for level in (own, *own.parents)):
+            if limit := _numbers(folder / limit_file):
+                statistics = dict(map(str.split, _text(_CGROUPS / folder / "memory.stat").splitlines()))
+                cache = sum(int(statistics.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                yield limit[0], max(sum(_numbers(folder / use_file)) - cache, 0)
+
+
+def _numbers(cgroup_file: str | Path) -> list[int]:
     """Empty where the file is missing or sets no limit."""
-    try:
-        words = Path("/sys/fs/cgroup", cgroup_file).read_text().split()
-    except OSError:
-        return []
+    words = _text(_CGROUPS / cgroup_file).split()
     return list(map(int, words)) if all(word.isdigit() for word in words) else []
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""

@@ -1,22 +1,22 @@
 """From a caller's samples to each replica's Work, and from the ranks' Reports back to the caller's order."""
 
 import logging
-import math
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 import torch
 from blake3 import blake3
 
-from rankmesh.packing.budget import Capacity
+from rankmesh.packing.budget import Workload, head_bytes
 from rankmesh.packing.cost import Cost
-from rankmesh.packing.forest import shared_tokens
+from rankmesh.packing.fitting import MicroBatch, fit
 from rankmesh.packing.lineup import Lineup
-from rankmesh.packing.scheduler import replica_costs, schedule
+from rankmesh.packing.scheduler import replica_costs
 from rankmesh.spec.batch import Item, checked_batch
-from rankmesh.spec.errors import DataError
+from rankmesh.spec.errors import DataError, StepError
 from rankmesh.spec.losses import CustomLoss, NamedLoss
 from rankmesh.spec.placement import Coordinates
 from rankmesh.spec.results import Output, StepResult
@@ -24,70 +24,142 @@ from rankmesh.spec.sample import ARRAY_FIELDS, Sample, scored_count
 from rankmesh.spec.shape import ModelShape
 from rankmesh.trainer_rank import machine
 from rankmesh.trainer_rank.engine import Engine
+from rankmesh.trainer_rank.memory import OutOfMemory
 from rankmesh.trainer_rank.metrics import imbalance, reported_metrics
-from rankmesh.trainer_rank.ranks import Ranks
+from rankmesh.trainer_rank.planner import Planner, size_in_words
+from rankmesh.trainer_rank.ranks import Ranks, results
 from rankmesh.trainer_rank.settings import Settings
-from rankmesh.trainer_rank.step import Work
+from rankmesh.trainer_rank.step import Cuts, Report, Work
 
+T = TypeVar("T")
 log = logging.getLogger("rankmesh")
 
 _COPIES_IN_TRANSIT = 4  # a result exists on a rank, pickled, received and unpickled
 
 
 class Pass:
-    """One call of `forward` (without a loss), `evaluate` or `forward_backward`, checked and planned."""
+    """One call of `forward` (without a loss), `evaluate` or `forward_backward`, checked and planned.
+
+    The deal to the replicas is final, since their shares are packed up at once. The cuts into micro-batches are made
+    again if the memory turns out otherwise.
+    """
 
     def __init__(
         self,
         ranks: Ranks,
         settings: Settings,
-        capacity: Capacity,
+        planner: Planner,
+        workload: Workload,
+        trainable: bool,
         samples: Any,
         loss: NamedLoss | CustomLoss | None,
-        train: bool,
     ) -> None:
         started = time.perf_counter()
-        shape, topology = settings.folder.shape, settings.topology
-        self._ranks, self._topology, self._train = ranks, topology, train
+        shape, topology = workload.shape, workload.topology
+        self._ranks, self._planner, self._workload, self._topology = ranks, planner, workload, topology
         self._items = items = [_trimmed(item, loss) for item in checked_batch(samples, shape, loss)]
-        lineup = Lineup([item.samples for item in items], Cost.of(shape))
-        largest, tokens = items[lineup.order[lineup.tokens.argmax()]], int(lineup.tokens.max())
-        _check_length(largest, tokens, settings, capacity)
-        budget = settings.max_tokens or capacity.budget(tokens, settings.recompute)
-        indexes = schedule(lineup, topology, budget)
-        plan = [[[items[index] for index in batch] for batch in replica] for replica in indexes]
-        batches = [batch for replica in plan for batch in replica if batch]
-        for held in [items] if loss is None else batches:
-            _check_output_size(held, shape)
+        self._lineup = Lineup([item.samples for item in items], Cost.of(shape))
+        self._tokens = self._lineup.tokens[np.argsort(self._lineup.order)]
+        self._heads = np.array([head_bytes(workload, item.samples) for item in items])
+        self._returned_bytes = _checked_output_size(items, shape) if loss is None else 0
+        if settings.max_tokens is not None:
+            _check_length(items[self._tokens.argmax()], int(self._tokens.max()), settings.max_tokens)
+        elif refusal := planner.refusal(
+            workload, items, self._tokens, self._heads, planner.most_room(workload, trainable)
+        ):
+            raise DataError(refusal)
+        self._limits = planner.limits(workload, len(items), self._returned_bytes)
+        self._fit = fit(self._lineup, self._heads, topology, self._limits)
+        if settings.max_tokens is not None:
+            for batch in self._batches():
+                _checked_output_size([items[index] for index in batch.items], shape)
 
-        recompute = settings.recompute
-        if recompute is None:
-            recompute = budget > capacity.plain and any(_packed(batch) > capacity.plain for batch in batches)
-        works = [ranks.portable(Work(share, budget, recompute, loss, train)) for share in plan]
-        self._works = [works[Coordinates.of(topology, rank).dp] for rank in range(topology.ranks)]
+        shares = [[items[index] for batch in replica for index in batch] for replica in self._fit.plan]
+        self._works = self._by_rank([ranks.portable(Work(share, loss, workload.train)) for share in shares])
         self._metrics = {
-            "micro_batches": float(len(batches)),
-            "replica_imbalance": imbalance(replica_costs(lineup, indexes)),
+            "replica_imbalance": imbalance(replica_costs(self._lineup, self._fit.plan)),
             "plan_seconds": time.perf_counter() - started,
         }
 
-    def run(self, slot: int | None) -> StepResult:
+    def run(self, slot: int | None, is_last: Callable[[], bool]) -> StepResult:
+        """`is_last` tells whether an optimizer step comes next."""
         started = time.perf_counter()
         self._ranks.require_same("batch", self._digest)
-        reports = self._ranks.call(Engine.run, slot, each=self._works)
-        if self._train and not any(report.has_gradient for report in reports):
+        ready = self._ranks.call(Engine.accept, slot, self._ranks.local_ranks, each=self._works)
+        self._fit_into(min(one.free_bytes for one in ready))
+        retries = 0
+        while (reports := self._attempt(is_last(), all(one.can_repeat for one in ready))) is None:
+            retries += 1
+        if self._workload.train and not any(report.has_gradient for report in reports):
             log.warning("The loss has no gradient for any sample. Does it detach its outputs, or call .item()?")
+        batches = self._batches()
+        measured = [report.taken_bytes for report in reports if report.taken_bytes is not None]
+        self._planner.ran(self._workload, self._fit, max(measured, default=None))
         arrays = {index: outputs for report in reports for index, outputs in report.outputs.items()}
         samples = [sample for item in self._items for sample in item.samples]
-        timing = {"run_seconds": time.perf_counter() - started}
+        metrics = self._metrics | {
+            "micro_batches": float(len(batches)),
+            "recomputed_micro_batches": float(sum(batch.recompute for batch in batches)),
+            "memory_retries": float(retries),
+            "run_seconds": time.perf_counter() - started,
+        }
         return StepResult(
             loss=sum(report.loss for report in reports),
             outputs=[item.nest([_output(fields) for fields in arrays[item.index]]) for item in self._items],
             tokens=sum(len(sample.tokens) for sample in samples),
             scored_tokens=sum(map(scored_count, samples)),
             packed_tokens=sum(report.packed_tokens for report in reports),
-            metrics=self._metrics | timing | reported_metrics(reports, self._topology),
+            metrics=metrics | reported_metrics(reports, self._topology),
         )
+
+    def _fit_into(self, free_bytes: int) -> None:
+        """The plan was made from an earlier reading. On a CPU, to exceed the memory is to be killed."""
+        planner, planned = self._planner, self._limits
+        planner.free_bytes = free_bytes
+        if planned.max_tokens is None and (
+            refusal := planner.refusal(self._workload, self._items, self._tokens, self._heads, free_bytes)
+        ):
+            raise StepError(f"Other slots or programs hold too much memory. {refusal}")
+        if planner.limits(self._workload, len(self._items), self._returned_bytes).tokens() != planned.tokens():
+            self._cut_again()
+
+    def _cut_again(self) -> None:
+        self._limits = self._planner.limits(self._workload, len(self._items), self._returned_bytes)
+        self._fit = fit(self._lineup, self._heads, self._topology, self._limits, self._fit.plan)
+
+    def _attempt(self, sum_gradients: bool, can_repeat: bool) -> list[Report] | None:
+        """None if a rank ran out of memory, and there now is a smaller plan to try."""
+        tried = self._fit
+        cuts = self._by_rank([Cuts(replica, tried.max_tokens, sum_gradients) for replica in tried.replicas])
+        reports = self._ranks.call(Engine.run, each=cuts)
+        # Memory comes first: the stages after one that ran out get zeros, on which a loss may fail.
+        short = [rank for rank, report in enumerate(reports) if isinstance(report.failure, OutOfMemory)]
+        if not short:
+            results([report.failure for report in reports])
+            return reports
+        rank = short[0]
+        batch, failure = cuts[rank].micro_batches[reports[rank].failed_in], reports[rank].failure
+        what = f"Rank {rank} ran out of memory on a micro-batch of {batch.tokens:,} tokens"
+        if batch.items and not self._planner.ran_out(self._workload, batch):
+            item = self._items[batch.items[0]]
+            raise StepError(
+                f"{what}, which is {item} alone. {self._planner.cure(self._workload, item, batch.tokens)}\n{failure}"
+            )
+        if not can_repeat:
+            raise StepError(
+                f"{what}, and kept no copy of the pending gradients. Later calls get smaller ones.\n{failure}"
+            )
+        self._cut_again()
+        if self._fit.replicas == tried.replicas:
+            raise StepError(f"{what}, which cannot be made smaller.\n{failure}")
+        log.warning("%s. Trying again with a smaller plan.", what)
+        return None
+
+    def _batches(self) -> list[MicroBatch]:
+        return [batch for replica in self._fit.replicas for batch in replica if batch.items]
+
+    def _by_rank(self, by_replica: list[T]) -> list[T]:
+        return [by_replica[Coordinates.of(self._topology, rank).dp] for rank in range(self._topology.ranks)]
 
     def _digest(self) -> str:
         hasher = blake3()
@@ -117,31 +189,14 @@ def _trimmed(item: Item, loss: NamedLoss | CustomLoss | None) -> Item:
     return msgspec.structs.replace(item, samples=tuple(map(trim, item.samples)))
 
 
-def _packed(items: list[Item]) -> int:
-    return shared_tokens([sample.tokens for item in items for sample in item.samples])
-
-
-def _check_length(item: Item, tokens: int, settings: Settings, capacity: Capacity) -> None:
-    size = f"is a group of {tokens:,} tokens after sharing" if item.grouped else f"has {tokens:,} tokens"
-    if settings.max_tokens is not None:
-        if tokens > settings.max_tokens:
-            raise DataError(
-                f"{item} {size}, but max_tokens is {settings.max_tokens:,}. Raise it, or shorten the sample."
-            )
-        return
-    keeps_all = settings.recompute is False and capacity.plain < capacity.recomputing
-    if tokens > (limit := capacity.plain if keeps_all else capacity.recomputing):
-        cure = (
-            "recompute='auto'"
-            if keeps_all
-            else f"cp={settings.topology.cp * math.ceil(tokens / limit)} on more devices"
-        )
+def _check_length(item: Item, tokens: int, max_tokens: int) -> None:
+    if tokens > max_tokens:
         raise DataError(
-            f"{item} {size}, but only about {limit:,} fit in memory. Use {cure}, or set max_tokens to try all the same."
+            f"{item} {size_in_words(item, tokens)}, but max_tokens is {max_tokens:,}. Raise it, or shorten the sample."
         )
 
 
-def _check_output_size(items: list[Item], shape: ModelShape) -> None:
+def _checked_output_size(items: list[Item], shape: ModelShape) -> int:
     samples = [sample for item in items for sample in item.samples]
     top_k = max(sample.top_k for sample in samples)  # all who ask for any get as many, at first
     size = sum(
@@ -154,6 +209,7 @@ def _check_output_size(items: list[Item], shape: ModelShape) -> None:
             f"The outputs asked for take {size / 2**30:,.1f} GiB at once, too much for this machine's memory. "
             "Ask for top_k instead of logits, send fewer samples in a call or, under a loss, lower max_tokens."
         )
+    return size
 
 
 def too_large_to_hold(size: int, copies: int = _COPIES_IN_TRANSIT) -> bool:

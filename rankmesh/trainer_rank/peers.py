@@ -52,6 +52,9 @@ class Peers:
     def _outcome(self, work: Job[T]) -> T | Error:
         try:
             return work()
+        except MeshError as error:  # the others are in a collective, and will not come to the vote
+            self.fault = error
+            raise
         except Error as error:
             return error
         except Exception as error:

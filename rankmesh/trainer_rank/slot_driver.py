@@ -58,6 +58,7 @@ class SlotDriver:
             raise ConfigError(f"optim_step takes an rm.Adam, such as rm.Adam(lr=1e-4), not {adam!r:.80}.")
         scale, slot = real_number("grad_scale", grad_scale), self.record
         slot.steps_made += 1
+        slot.forecast.end(with_step=True)
 
         def job() -> OptimResult:
             slot.steps_refused += slot.failure is not None
@@ -78,6 +79,7 @@ class SlotDriver:
     def zero_grad(self) -> Job[None]:
         self._check_trainable("zero_grad")
         slot = self.record
+        slot.forecast.end(with_step=False)
 
         def job() -> None:
             self._ranks.call(Engine.zero_grad, slot.number)
@@ -156,14 +158,15 @@ class SlotDriver:
 
     def _pass(self, samples: Any, loss: NamedLoss | CustomLoss | None, train: bool) -> Job[StepResult]:
         self._check_open()
-        planned = Pass(
-            self._ranks, self._driver.settings, self._driver.capacity(self.record, train), samples, loss, train
-        )
+        driver, slot = self._driver, self.record
+        workload = driver.planner.workload(slot.lora, train)
+        planned = Pass(self._ranks, driver.settings, driver.planner, workload, slot.trainable, samples, loss)
+        is_last = slot.forecast.training_call() if train else [False]
 
         def job() -> StepResult:
-            if self.record.needs_base:
-                self._driver.ensure_base()
-            return planned.run(self.record.number)
+            if slot.needs_base:
+                driver.ensure_base()
+            return planned.run(slot.number, lambda: is_last[0])
 
         return job
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from itertools import zip_longest
 
 import torch
 
@@ -11,7 +12,7 @@ from rankmesh.spec.boxes import Part
 from rankmesh.spec.lora import Lora
 from rankmesh.spec.placement import Placement
 from rankmesh.spec.results import OptimResult
-from rankmesh.trainer_rank.bucket import Bucket
+from rankmesh.trainer_rank.bucket import Bucket, in_buckets
 from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.sources import Source
 from rankmesh.trainer_rank.staging import Capture, Staging
@@ -26,10 +27,11 @@ class SlotState:
         self.buckets = [
             Bucket(members, group, model.device, model.dtype, trainable)
             for holders, group in model.grid.holders.items()
-            if (members := [placement for placement in table if placement.holders is holders])
+            for members in in_buckets([placement for placement in table if placement.holders is holders], group)
         ]
         self.parameters = {name: tensor for bucket in self.buckets for name, tensor in bucket.parameters.items()}
         self._staging = Staging()
+        self.has_gradients = False
 
     def load(self, source: Source, with_moments: bool) -> None:
         """Reads this rank's own boxes. The slot is usable once every bucket has been published."""
@@ -74,8 +76,14 @@ class SlotState:
             if not skipped:
                 _adamw(bucket, adam, update, 1.0 if adam.clip is None else min(adam.clip / (norm + 1e-6), 1.0))
                 bucket.publish()
-            bucket.zero_gradient()
+        self.reset_gradients()
         return OptimResult(norm, skipped)
+
+    def reset_gradients(self, copies: Sequence[torch.Tensor] = ()) -> None:
+        """To zero, or to `copies` of each bucket's."""
+        for bucket, copy in zip_longest(self.buckets, copies):
+            bucket.reset_gradient(copy)
+        self.has_gradients = bool(copies)
 
 
 def _moments(bucket: Bucket) -> tuple[torch.Tensor, torch.Tensor]:

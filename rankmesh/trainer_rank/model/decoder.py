@@ -1,5 +1,7 @@
 """The decoder, one pipeline stage at a time."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -29,9 +31,22 @@ def embed(model: Model, batch: RankBatch) -> Tensor:
     return sum_and_scatter(x.masked_fill(batch.tensor(elsewhere_L)[:, None], 0), tp, batch.all_rows.sizes)
 
 
-def run_layers(model: Model, layers: range, x: Tensor, batch: RankBatch, wanted: Rows, recompute: bool) -> Tensor:
-    """After the model's last attention or DeltaNet, no row depends on another, so only the `wanted` ones go on."""
+def run_layers(
+    model: Model,
+    layers: range,
+    x: Tensor,
+    batch: RankBatch,
+    wanted: Rows,
+    recompute: bool,
+    passed: Callable[[int], None] | None = None,
+) -> Tensor:
+    """After the model's last attention or DeltaNet, no row depends on another, so only the `wanted` ones go on.
+
+    The backward pass calls `passed` with each layer that it has left, but for the first.
+    """
     for layer in layers:
+        if passed and x.grad_fn:  # autograd runs the newest node first, so this one comes after all of the layer's
+            x.register_hook(lambda _, layer=layer: passed(layer))
         kept = wanted if layer == model.shape.layers - 1 else batch.all_rows
         arguments = model, layer, x, batch, kept
         if recompute and torch.is_grad_enabled():

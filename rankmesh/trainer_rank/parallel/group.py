@@ -1,6 +1,6 @@
 """A set of ranks and its collectives. Every member must make each call, with empty tensors if it has no work."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 import torch
@@ -56,6 +56,24 @@ class Group(msgspec.Struct, frozen=True):
         if whole.numel():
             dist.reduce_scatter_single(rows, whole.contiguous(), group=self.handle)
         return rows
+
+    def start_sum_and_scatter(self, whole: Tensor) -> Callable[[], Tensor]:
+        """In equal parts, and in the background. `whole` must not change until the result has been called for."""
+        if self.size == 1:
+            return lambda: whole
+        if whole.is_cuda:
+            rows = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
+            work = dist.reduce_scatter_single(rows, whole, group=self.handle, async_op=True)
+        else:  # gloo's reduce-scatter is an all-reduce, which sends twice the bytes
+            rows = torch.empty_like(whole)
+            work = dist.all_to_all_single(rows, whole, group=self.handle, async_op=True)
+
+        def result() -> Tensor:
+            assert work is not None
+            work.wait()
+            return rows if whole.is_cuda else rows.unflatten(0, (self.size, -1)).sum(0)
+
+        return result
 
     def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send the next `sent[i]` rows to member `i`, and join the `received[i]` rows from each."""

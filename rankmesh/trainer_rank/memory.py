@@ -1,0 +1,99 @@
+"""A rank's memory as it is measured: what is free, what a call took, and whether an error means that it ran out."""
+
+import ctypes
+import gc
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from rankmesh.spec.errors import StepError
+from rankmesh.trainer_rank import machine
+
+# Only torch's CUDA allocator has an exception class for it. oneDNN reports just that it could not set itself up.
+_SIGNS = (
+    "can't allocate memory",
+    "cannot allocate memory",
+    "out of memory",
+    "bad_alloc",
+    "alloc_failed",
+    "could not create a primitive",
+    "could not execute a primitive",
+)
+
+
+class OutOfMemory(StepError):
+    """In a place where the ranks can go on together."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError | OutOfMemory):
+        return True
+    return isinstance(error, RuntimeError | OSError) and any(sign in str(error).lower() for sign in _SIGNS)
+
+
+class Use(NamedTuple):
+    now: int
+    peak: int  # since the process started
+
+
+def use(device: torch.device) -> Use:
+    if device.type == "cuda":
+        return Use(torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device))
+    return Use(psutil.Process().memory_info().rss - _reusable_bytes(), machine.peak_resident_bytes())
+
+
+def taken_since(before: Use, device: torch.device) -> int | None:
+    """The most that was in use on top of `before`. It is known only if that set a record, as the largest calls do."""
+    peak = use(device).peak
+    return peak - before.now if peak > before.peak else None
+
+
+def free_bytes(device: torch.device, local_ranks: int) -> int:
+    """What this rank can allocate now. On a CPU, the `local_ranks` of its machine may all do so at once."""
+    if device.type == "cuda":
+        unreserved, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(unreserved + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+    return free_host_bytes(local_ranks)
+
+
+def free_host_bytes(local_ranks: int) -> int:
+    return int(min(machine.available_bytes() / local_ranks, machine.mappable_bytes())) + _reusable_bytes()
+
+
+def most_bytes(device: torch.device, local_ranks: int) -> int:
+    """The same if no other program held any, since they come and go."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        return int(total * torch.cuda.get_per_process_memory_fraction(device)) - torch.cuda.memory_allocated(device)
+    share = machine.memory_bytes() // local_ranks - use(device).now
+    return int(min(share, machine.mappable_bytes() + _reusable_bytes()))
+
+
+def release(device: torch.device) -> None:
+    """After a shortage, hand back what the allocator keeps. Libraries that allocate by themselves need some too."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+class _HeapInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in ("heap", "chunks", "small", "maps", "mapped", "unused", "small_free", "used", "free", "top")
+    )
+
+
+def _reusable_bytes() -> int:
+    """What malloc has kept of freed tensors. To the kernel it is in use, and a second step would find nothing free."""
+    if not (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        return 0
+    mallinfo.restype = _HeapInfo
+    heap, sizes = mallinfo(), psutil.Process().memory_info()
+    # The second bound leaves out free pages that were never touched, or have gone back to the kernel.
+    return max(min(heap.free, sizes.rss - sizes.shared - heap.used - heap.mapped), 0)

@@ -1,0 +1,139 @@
+"""What the driver knows of the ranks' memory, and what it learns from each call. See docs/memory.md.
+
+It reads only figures that all ranks have exchanged, so under `torchrun` every process makes the same plan.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from rankmesh.packing.budget import Workload, footprint, head_bytes, state_bytes
+from rankmesh.packing.fitting import Allowance, Fit, Limits, MicroBatch
+from rankmesh.spec.batch import Item
+from rankmesh.spec.lora import Lora
+from rankmesh.trainer_rank.settings import Settings
+
+_USABLE = 0.85  # of the free memory; the rest is for fragments, uneven experts and the estimate's error
+_TELLING = 1 / 8  # of the free memory; the peak of a smaller call is mostly noise
+_SCALES = 0.75, 1.5  # measurements shrink an estimate no further; and one grown further refuses no sample
+_SMALLER = 0.6  # the next try; a little over half, or rounding would cut a micro-batch in three
+_RECOVERY = 1.005  # a call that succeeds; so a shortage that has passed does not hold the budget down for ever
+_MOST_CONTEXT_RANKS = 1024
+
+
+class _Lessons(msgspec.Struct):
+    """Of one workload, with recomputation or without. Bytes are as the footprint counts them."""
+
+    scale: float = 1.0  # the last measured peak, over its estimate
+    ceiling: float = math.inf  # less than what ran out of memory
+    alone: float = math.inf  # the same, where it was a single item
+
+
+class Planner:
+    def __init__(self, settings: Settings, most_bytes: int, free_bytes: int) -> None:
+        """`most_bytes` is what a rank can have for the model and all else; `free_bytes` is kept up to date."""
+        self._settings, self._most_bytes, self.free_bytes = settings, most_bytes, free_bytes
+        self._lessons: defaultdict[tuple[Workload, bool], _Lessons] = defaultdict(_Lessons)
+        self._footprint, self._state_bytes = cache(footprint), cache(state_bytes)
+
+    def workload(self, lora: Lora | None, train: bool) -> Workload:
+        settings = self._settings
+        value_bytes = 4 if settings.dtype == "float32" else 2
+        return Workload(settings.folder.shape, settings.topology, value_bytes, lora, train, bool(settings.gpus))
+
+    def limits(self, workload: Workload, items: int, returned_bytes: int) -> Limits:
+        """For a call of so many `items`, whose outputs pile up in host memory until it ends."""
+        room = _USABLE * (self.free_bytes - (0 if workload.gpu else returned_bytes))
+
+        def allowance(recompute: bool) -> Allowance | None:
+            if recompute not in self._modes(workload):
+                return None
+            lessons = self._lessons[workload, recompute]
+            sizes = self._footprint(workload, recompute, min(items, 2 * workload.topology.pp))
+            return Allowance(sizes, min(room / lessons.scale, lessons.alone), lessons.ceiling)
+
+        return Limits(allowance(False), allowance(True), self._settings.max_tokens)
+
+    def ran(self, workload: Workload, plan: Fit, taken_bytes: int | None) -> None:
+        """`taken_bytes` is the highest peak that a rank measured."""
+        largest = max((batch for replica in plan.replicas for batch in replica), key=lambda batch: batch.bytes)
+        # The estimate is for a full pipeline. One that had few micro-batches says nothing about that.
+        is_typical = max(map(len, plan.replicas)) >= 2 * workload.topology.pp - 1
+        if taken_bytes and is_typical and max(taken_bytes, largest.bytes) > _TELLING * self.free_bytes:
+            fixed = self._footprint(workload, largest.recompute, 1).fixed  # an excess is put down to the tokens
+            ratios = taken_bytes / largest.bytes, (taken_bytes - fixed) / (largest.bytes - fixed)
+            self._lessons[workload, largest.recompute].scale = max(*ratios, _SCALES[0])
+        for recompute in (False, True):
+            lessons = self._lessons[workload, recompute]
+            lessons.ceiling, lessons.alone = lessons.ceiling * _RECOVERY, lessons.alone * _RECOVERY
+
+    def ran_out(self, workload: Workload, batch: MicroBatch) -> bool:
+        """Whether a plan can now be made that asks less of the memory."""
+        lessons, fixed = self._lessons[workload, batch.recompute], self._footprint(workload, batch.recompute, 1).fixed
+        if len(batch.items) > 1:
+            lessons.ceiling = min(lessons.ceiling, fixed + _SMALLER * (batch.bytes - fixed))
+            return True
+        if batch.recompute == self._modes(workload)[-1]:
+            return False
+        lessons.alone = min(lessons.alone, fixed + _SMALLER * (batch.bytes - fixed))
+        return True
+
+    def refusal(
+        self, workload: Workload, items: Sequence[Item], tokens: np.ndarray, heads: np.ndarray, room: float
+    ) -> str | None:
+        """Why the item that needs the most cannot run in `room` bytes even alone, and what would help."""
+        recompute = self._modes(workload)[-1]
+        worst = int(np.argmax(self._footprint(workload, recompute, 1).token * tokens + heads))
+        item, count = items[worst], int(tokens[worst])
+        if (needed := self._needs(workload, recompute, item, count)) <= _USABLE * room:
+            return None
+        return (
+            f"{item} {size_in_words(item, count)} and would take about {_in_units(needed)} on a rank, but only "
+            f"{_in_units(max(_USABLE * room, 0))} fit in memory beside the weights. "
+            f"{self.cure(workload, item, count, _USABLE * room)} To try all the same, set max_tokens."
+        )
+
+    def most_room(self, workload: Workload, trainable: bool) -> float:
+        """For activations, if this slot were the only one and no other program ran."""
+        return self._most_bytes - self._state_bytes(workload, trainable)
+
+    def cure(self, workload: Workload, item: Item, tokens: int, room: float | None = None) -> str:
+        """The change that gets `item` into `room` bytes; by default, into about half of what it takes now."""
+        recompute, topology = self._modes(workload)[-1], workload.topology
+        room = _SMALLER * self._needs(workload, recompute, item, tokens) if room is None else room
+        if workload.train and not recompute and self._needs(workload, True, item, tokens) <= room:
+            return "Use recompute='auto'."
+        lean = replace(item, samples=tuple(one.replace(logits=False, hidden=False, top_k=0) for one in item.samples))
+        if self._needs(workload, recompute, lean, tokens) <= room:
+            return "Its outputs are too large: ask for a small top_k instead of logits, or for fewer outputs."
+        for cp in (topology.cp << doublings for doublings in range(1, _MOST_CONTEXT_RANKS.bit_length())):
+            wider = replace(workload, topology=replace(topology, cp=cp))
+            if self._needs(wider, workload.train, item, tokens) <= room:
+                also = " and recompute='auto'" if workload.train and not recompute else ""
+                return f"Use cp={cp}{also}, with as much memory for each rank as now."
+        return "No cp is enough: split the model with tp or pp, use dtype='bfloat16', or shorten it."
+
+    def _needs(self, workload: Workload, recompute: bool, item: Item, tokens: int) -> float:
+        sizes = self._footprint(workload, recompute, 1)
+        lessons = self._lessons[replace(workload, topology=self._settings.topology), recompute]
+        scale = min(lessons.scale, _SCALES[1])
+        return scale * (sizes.fixed + sizes.token * tokens + head_bytes(workload, item.samples))
+
+    def _modes(self, workload: Workload) -> tuple[bool, ...]:
+        """The allowed values of `recompute`, the leanest last."""
+        if not workload.train:
+            return (False,)
+        return (False, True) if self._settings.recompute is None else (self._settings.recompute,)
+
+
+def size_in_words(item: Item, tokens: int) -> str:
+    return f"is a group of {tokens:,} tokens after sharing" if item.grouped else f"has {tokens:,} tokens"
+
+
+def _in_units(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
