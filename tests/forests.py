@@ -1,5 +1,7 @@
 """Random token sequences that share prefixes."""
 
+import numpy as np
+
 VOCAB = 101
 
 
@@ -22,3 +24,11 @@ def random_sequences(rng, depth, *, trees=2, branches=3, longest_node=9, vocab=V
 
 def distinct_prefixes(sequences):
     return {tuple(sequence[:length]) for sequence in sequences for length in range(1, len(sequence) + 1)}
+
+
+def visibility(forest):
+    """[T, T]: whether a row comes at or before another in any of the sequences."""
+    mask = np.zeros((len(forest.tokens),) * 2, bool)
+    for rows in forest.rows:
+        mask[np.ix_(rows, rows)] |= np.tri(len(rows), dtype=bool)
+    return mask

@@ -19,7 +19,7 @@ class RankOptions:
         ep: Expert-parallel ranks, carved out of the others.
         virtual_stages: Stages on each pipeline rank, for an interleaved schedule.
         devices: `cpu`, or the GPUs to use, such as 0,1.
-        dtype: To compute in. `auto` is bfloat16 on a GPU and float32 on a CPU.
+        dtype: To compute in. `auto` is bfloat16 on a GPU and float32 on a CPU. `fp8` needs the `te` extra.
         max_tokens: Packed tokens in one micro-batch. Default: chosen from the memory.
         recompute: Whether to compute activations again in the backward pass, to save memory.
     """
@@ -31,7 +31,7 @@ class RankOptions:
     ep: int | None = None
     virtual_stages: int | None = None
     devices: str | None = None
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "fp8"] = "auto"
     max_tokens: int | None = None
     recompute: Literal["auto", "always", "never"] = "auto"
 

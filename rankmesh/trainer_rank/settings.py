@@ -48,19 +48,19 @@ def resolve_settings(
     needed = local_ranks or topology.ranks
     if gpus and len(gpus) < needed:
         raise ConfigError(f"{topology} needs {needed} GPUs on this host, but only {list(gpus)} can be used.")
-    if dtype == "fp8":
-        raise ConfigError("dtype='fp8' is not implemented. Use 'bfloat16'.")
-    if dtype not in ("auto", "float32", "bfloat16"):
-        raise ConfigError(f"dtype must be the string 'auto', 'float32' or 'bfloat16', not {dtype!r}.")
+    if dtype not in ("auto", "float32", "bfloat16", "fp8"):
+        raise ConfigError(f"dtype must be the string 'auto', 'float32', 'bfloat16' or 'fp8', not {dtype!r}.")
+    if dtype == "fp8" and not gpus:
+        raise ConfigError("dtype='fp8' needs GPUs, Hopper or newer, and the 'te' extra. On a CPU, use 'auto'.")
     if chat_template is not None and not (isinstance(chat_template, str) and "{" in chat_template):
         raise ConfigError(f"chat_template must be the text of a Jinja template, not {chat_template!r:.80}.")
     max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
     recomputes = _recompute(recompute)
     folder = open_model(model, revision)
     check_fit(folder.shape, topology)
-    half = dtype == "bfloat16" or (dtype == "auto" and bool(gpus))
+    half, fp8 = dtype in ("bfloat16", "fp8") or (dtype == "auto" and bool(gpus)), dtype == "fp8"
     return Settings(
-        folder, topology, gpus[:needed], "bfloat16" if half else "float32", max_tokens, recomputes, chat_template
+        folder, topology, gpus[:needed], "bfloat16" if half else "float32", max_tokens, recomputes, chat_template, fp8
     )
 
 

@@ -1,5 +1,4 @@
 import itertools
-import logging
 
 import numpy as np
 import pytest
@@ -11,9 +10,6 @@ from rankmesh.packing.forest import build_forest
 from rankmesh.packing.thd import attention_blocks
 from rankmesh.trainer_rank.kernels import attention
 from rankmesh.trainer_rank.kernels.attention import CpuFlashAttention, PlainAttention, tree_attention
-from rankmesh.trainer_rank.kernels.probes import Setup
-from rankmesh.trainer_rank.kernels.selection import select_kernels
-from rankmesh.trainer_rank.parallel.group import Group
 from tests.cases import assert_close
 from tests.forests import random_sequences
 from tests.models import save_tiny_model
@@ -36,22 +32,6 @@ def test_tree_attention_equals_attention_under_the_dense_mask(kernel, monkeypatc
         actual = tree_attention(*inputs, attention_blocks(forest, np.arange(size)), kernel)
         results = [dict(enumerate([out, *torch.autograd.grad(out, inputs, gradient)])) for out in (actual, expected)]
         assert_close(*results, tolerance=1e-5)
-
-
-@pytest.mark.parametrize(
-    "broken", [lambda *arguments: 1 / 0, lambda self, grad, q, k, v, *rest: (q, k, v)], ids=["raises", "wrong"]
-)
-def test_a_fast_kernel_that_fails_its_check_is_replaced_with_one_line(monkeypatch, caplog, broken):
-    assert isinstance(
-        select_kernels(Setup(torch.device("cpu"), torch.float32), Group()).attention.args[0], CpuFlashAttention
-    )
-    monkeypatch.setattr(CpuFlashAttention, "backward", broken)
-    with caplog.at_level(logging.WARNING):
-        assert isinstance(
-            select_kernels(Setup(torch.device("cpu"), torch.float32), Group()).attention.args[0], PlainAttention
-        )
-    (record,) = caplog.records
-    assert "flash attention for attention, since it failed its check" in record.getMessage()
 
 
 def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(tmp_path):

@@ -70,7 +70,7 @@ def matmul(form: Matmul, setup: Setup) -> Sequence[Tensor]:
 def linears(form: Callable[..., Any], setup: Setup) -> Sequence[Tensor]:
     random = _Random(setup)
     x = random(75, 160)
-    maps = [random.linear(outputs=outputs, inputs=160, rank=rank) for outputs, rank in ((256, 4), (48, 0), (6, 4))]
+    maps = [random.linear(outputs=outputs, inputs=160, rank=rank) for outputs, rank in ((256, 4), (6, 4), (144, 0))]
     return random.both_ways(lambda: form(x, maps, 0.5, plain_matmul), x, *(tensor for one in maps for tensor in one))
 
 

@@ -83,14 +83,14 @@ def _examine(operation: Operation, form: Form, setup: Setup) -> tuple[Any, int, 
     try:
         candidate = form.load()
     except Exception as failure:  # a half-broken library raises all kinds: OSError, AssertionError, RuntimeError
-        advice = f"; install rankmesh with its '{form.extra}' extra" if form.extra else ""
-        return None, _FAILED, f"cannot be loaded ({_one_line(failure)}){advice}"
+        advice = f"; the '{form.extra}' extra of rankmesh installs it" if isinstance(failure, ImportError) else ""
+        return None, _FAILED, f"cannot be loaded ({_one_line(failure)}){advice if form.extra else ''}"
     try:
         with torch.inference_mode(False), torch.enable_grad():
             error = _worst_error(operation.probe(candidate, setup), operation.probe(operation.plain, setup))
     except Exception as failure:
         return None, _FAILED, f"failed its check ({_one_line(failure)})"
-    if error > (form.tolerance or (1e-5 if setup.dtype == torch.float32 else 3e-2)):
+    if error > max(form.tolerance, 1e-5 if setup.dtype == torch.float32 else 3e-2):
         return None, _FAILED, f"failed its check (it is off by {error:.1e})"
     return candidate, _PASSED, ""
 

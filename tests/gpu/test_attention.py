@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from rankmesh import Topology
+from rankmesh.packing.forest import build_forest
+from rankmesh.packing.thd import PADDING, lay_out
+from rankmesh.trainer_rank.kernels.flex import FlexTreeAttention
+from tests.cases import assert_close
+from tests.forests import random_sequences, visibility
+from tests.gpu.using import assert_same_both_ways, fast_form
+
+
+def shards(seeds, longest_node):
+    """Forests with one context rank's rows: all of them, or a share with padding."""
+    for seed in seeds:
+        rng = np.random.default_rng(seed)
+        sequences = random_sequences(rng, seed % 4, longest_node=longest_node if seed % 5 else 3)
+        forest = build_forest(list(map(np.array, sequences)))
+        yield forest, rng.choice(lay_out(forest, Topology(cp=1 + seed % 3, tp=1 + seed % 2)).partition)
+
+
+def dense(forest, rows):
+    def attend(q, k, v):
+        mask, real = (torch.tensor(x, device=q.device) for x in (visibility(forest)[rows], rows != PADDING))
+        out = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask, enable_gqa=True)
+        return [out.transpose(0, 1) * real[:, None, None]]
+
+    return attend
+
+
+def random_inputs(forest, rows, heads, groups, size, dtype=torch.float32):
+    torch.manual_seed(0)
+    return [
+        torch.randn(shape).to(dtype) for shape in [(len(rows), heads, size)] + [(len(forest.tokens), groups, size)] * 2
+    ]
+
+
+@pytest.mark.parametrize(
+    ("heads", "groups", "size", "dtype"),
+    [(4, 2, 128, torch.float32), (4, 2, 128, torch.bfloat16), (9, 3, 64, torch.bfloat16), (2, 1, 256, torch.bfloat16)],
+    ids=str,
+)
+def test_outputs_and_gradients_equal_those_under_the_dense_mask(device, large, heads, groups, size, dtype):
+    form = fast_form("FlexAttention", device)
+    for forest, rows in shards(range(12), 300) if large else shards((0, 1), 100):
+        inputs, attend = random_inputs(forest, rows, heads, groups, size, dtype), form(forest, rows, device)
+        assert_same_both_ways(lambda *qkv, attend=attend: [attend(*qkv)], dense(forest, rows), inputs, device)
+
+
+def test_one_graph_trains_and_one_infers_whatever_the_lengths_and_whichever_inputs_train(device):
+    counter = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
+    form = FlexTreeAttention(counter)
+    lengths = [256, 1, 128, 129, 700] + [5000, 40_000] * (device.type == "cuda")
+    chains = [(build_forest([np.arange(length)]), np.arange(length)) for length in lengths]
+    for index, (forest, rows) in enumerate([*chains, *shards(range(1, 5), 60)]):
+        inputs = [x.to(device) for x in random_inputs(forest, rows, 4, 2, 128, torch.bfloat16)]
+        attend = form(forest, rows, device)
+        untrained = attend(*inputs)
+        inputs[index % 3].requires_grad_()
+        attend(*inputs).sum().backward()
+        with torch.no_grad():
+            assert torch.equal(attend(*inputs), untrained)
+    assert counter.frame_count == 2
+
+
+def test_a_replica_without_tokens_keeps_its_graph(device):
+    inputs = [torch.zeros(0, heads, 128, device=device, requires_grad=True) for heads in (4, 2, 2)]
+    out = fast_form("FlexAttention", device)(build_forest([]), np.empty(0, np.int64), device)(*inputs)
+    assert [x.shape for x in torch.autograd.grad(out.sum(), inputs)] == [x.shape for x in inputs]
+
+
+def test_the_kernel_that_torch_compiles_for_a_cpu_follows_the_tables():
+    """Unlike the dense reference of a rehearsal, it skips the blocks that are not listed and trusts the full ones."""
+    form = FlexTreeAttention()
+    for forest, rows in shards(range(1, 7), 300):
+        inputs = random_inputs(forest, rows, 4, 2, 16)
+        actual, (expected,) = form(forest, rows, torch.device("cpu"))(*inputs), dense(forest, rows)(*inputs)
+        assert_close({"out": actual}, {"out": expected}, 1e-5)

@@ -1,0 +1,117 @@
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from rankmesh.trainer_rank.kernels import triton_head, triton_kernels
+from rankmesh.trainer_rank.kernels.matmul import plain_matmul
+from rankmesh.trainer_rank.kernels.vocabulary import Query, score
+from rankmesh.trainer_rank.parallel.group import Group
+from tests.gpu.using import BOTH_TYPES, assert_same_both_ways, fast_form
+
+
+def whole_numbers(rows, vocabulary, dtype, spread=1):
+    """Hidden states and weights whose logits are exact in bfloat16, and so full of ties."""
+    torch.manual_seed(0)
+    return [
+        (torch.randint(-2, 3, (size, 32)) * scale).to(dtype) for size, scale in ((rows, spread), (vocabulary, 0.25))
+    ]
+
+
+def random_query(rows, vocabulary, targets, top_k, entropy, device):
+    """Some rows have no target and some have many, with repeats, and the first and last token among them."""
+    tokens = torch.cat([torch.tensor([0, vocabulary - 1, 5, 5]), torch.randint(vocabulary, (targets,))])[:targets]
+    target_rows = torch.cat([torch.tensor([0] * 4), torch.randint(rows, (targets,))])[:targets]
+    top_rows = torch.arange(0, rows if top_k else 0, 2)
+    return Query(target_rows.to(device), tokens.to(device), top_rows.to(device), top_k, entropy, 0)
+
+
+def check(device, inputs, query):
+    tokens = []
+
+    def fast(hidden, weight):
+        scores = fast_form("Triton", device)(hidden, weight, query, Group(), plain_matmul)
+        tokens.append(scores.top_tokens_PK)
+        return [scores.logprobs_N, scores.top_logprobs_PK, scores.entropy_R]
+
+    def truth(hidden, weight):
+        logp = (logits := hidden @ weight.T).log_softmax(1)
+        top = logits[query.top_rows_P].sort(descending=True, stable=True).indices[:, : query.top_k]
+        assert torch.equal(tokens[0], top)  # of equal logits, the lower token first
+        entropy = -(logp.exp() * logp).sum(1) * query.entropy
+        return [logp[query.target_rows_N, query.target_tokens_N], logp[query.top_rows_P].gather(1, top), entropy]
+
+    assert_same_both_ways(fast, truth, inputs, device)
+
+
+@BOTH_TYPES
+@pytest.mark.parametrize(
+    ("targets", "top_k", "entropy", "chunks"), [(2, 0, False, 1), (2, 5, True, 1), (2, 20, True, 3), (0, 1, False, 2)]
+)
+def test_scores_and_gradients_equal_those_of_the_whole_softmax(
+    device, monkeypatch, dtype, targets, top_k, entropy, chunks
+):
+    rows, vocabulary = (1500, 151_669) if device.type == "cuda" else (3, 4229)
+    monkeypatch.setattr(triton_head, "_CHUNK_LOGITS", rows * vocabulary // chunks)
+    monkeypatch.setattr(triton_head, "_KEPT_BYTES", 1 << 40 if top_k % 2 else 0)
+    inputs = whole_numbers(rows, vocabulary, dtype)
+    check(device, inputs, random_query(rows, vocabulary, targets * rows, top_k, entropy, device))
+
+
+@pytest.mark.parametrize(("rows", "vocabulary", "top_k", "spread"), [(1, 7, 7, 1), (2, 129, 129, 1), (3, 300, 3, 64)])
+def test_one_row_a_top_k_of_everything_and_logits_that_would_overflow(device, rows, vocabulary, top_k, spread):
+    inputs = whole_numbers(rows, vocabulary, torch.float32, spread)
+    check(device, inputs, random_query(rows, vocabulary, 6, top_k, True, device))
+
+
+@pytest.mark.parametrize(("rows", "top_k"), [(0, 0), (2, 257)])
+def test_no_rows_and_a_very_wide_top_k_get_the_plain_form(device, rows, top_k):
+    inputs = [x.to(device) for x in whole_numbers(rows, 300, torch.float32)]
+    nothing = torch.empty(0, dtype=torch.int64, device=device)
+    arguments = (
+        *inputs,
+        Query(nothing, nothing, torch.arange(rows, device=device), top_k, True, 0),
+        Group(),
+        plain_matmul,
+    )
+    torch.testing.assert_close(fast_form("Triton", device)(*arguments), score(*arguments))
+
+
+def test_a_logit_that_is_not_a_number_spoils_its_own_row_only_and_names_no_token_outside(device):
+    hidden, weight = (x.to(device) for x in whole_numbers(3, 300, torch.float32))
+    hidden[0, 0] = -torch.nan
+    query = random_query(3, 300, 4, 2, True, device)
+    scores = fast_form("Triton", device)(hidden, weight, query, Group(), plain_matmul)
+    assert scores.entropy_R.isnan().tolist() == [True, False, False]
+    assert 0 <= scores.top_tokens_PK.min() <= scores.top_tokens_PK.max() < 300
+
+
+def test_every_launch_compiles_for_an_h100(monkeypatch, tmp_path):
+    """The launches are recorded from real calls, so the types and the constants are those that a GPU would get."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    types = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int64: "*i64", torch.int32: "*i32"}
+    launches = {}
+
+    def record(kernel, *arguments, grid, warmup):
+        signature, constants = {}, {}
+        for parameter, value in zip(kernel.params, arguments, strict=True):
+            if torch.is_tensor(value):
+                signature[parameter.name] = types[value.dtype]
+            elif parameter.is_constexpr or (value == 1 and not parameter.do_not_specialize):
+                signature[parameter.name], constants[parameter.name] = "constexpr", value
+            else:
+                signature[parameter.name] = "i32"
+        launches[kernel.__name__, str(signature), str(constants)] = ASTSource(kernel, signature, constants)
+
+    monkeypatch.setattr(triton.JITFunction, "run", record)
+    cases = [(torch.bfloat16, 257, 5, True), (torch.bfloat16, 256, 256, False), (torch.float32, 256, 5, True)]
+    for dtype, vocabulary, top_k, entropy in cases:
+        inputs = [x.requires_grad_() for x in whole_numbers(2, vocabulary, dtype)]
+        query = random_query(2, vocabulary, 4, top_k, entropy, "cpu")
+        triton_head.triton_score(*inputs, query, Group(), plain_matmul).logprobs_N.sum().backward()
+    kernels = {name for name, value in vars(triton_kernels).items() if isinstance(value, triton.JITFunction)}
+    assert {name for name, *_ in launches} == kernels
+    for source in launches.values():
+        compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+        assert ".target sm_90" in compiled.asm["ptx"] and compiled.asm["cubin"]

@@ -1,0 +1,46 @@
+"""The fast forms, got as the engine gets them."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from rankmesh.trainer_rank.kernels import selection
+from rankmesh.trainer_rank.kernels.probes import Setup
+from tests.cases import TOLERANCE, assert_close
+
+BOTH_TYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+_PACKAGES = {
+    "flash-linear-attention": "fla",
+    "Transformer Engine": "transformer_engine",
+    "Transformer Engine fp8": "transformer_engine",
+}
+
+
+def is_missing(name, device):
+    return device.type == "cuda" and name in _PACKAGES and not find_spec(_PACKAGES[name])
+
+
+def require(name, device):
+    if is_missing(name, device):
+        pytest.skip(f"{_PACKAGES[name]} is not installed")
+
+
+def fast_form(name, device):
+    require(name, device)
+    (form,) = [form for operation in selection.OPERATIONS.values() for form in operation.forms if form.name == name]
+    assert form.unsuited(Setup(device, torch.bfloat16, fp8=True)) is None
+    return form.load()
+
+
+def assert_same_both_ways(fast, truth, inputs, device, tolerance=None):
+    """`truth` gets the same numbers in float64. Both return lists. The gradients of all `inputs` count too."""
+    results, gradients = [], None
+    for run, dtype in (fast, None), (truth, torch.float64):
+        leaves = [x.to(device, dtype).detach().requires_grad_() for x in inputs]
+        outputs = run(*leaves)
+        gradients = gradients or [torch.randn(out.shape).to(out) for out in outputs]
+        total = sum((out * gradient).sum() for out, gradient in zip(outputs, gradients, strict=True))
+        tensors = [*outputs, *torch.autograd.grad(total, leaves, materialize_grads=True)]
+        results.append({index: x.detach().double().cpu() for index, x in enumerate(tensors) if x.numel()})
+    assert_close(*results, tolerance or (TOLERANCE if inputs[0].dtype == torch.float32 else 2e-2))

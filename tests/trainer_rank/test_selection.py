@@ -1,0 +1,154 @@
+import json
+import logging
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankmesh as rm
+from rankmesh.trainer_rank.kernels import forms, selection
+from rankmesh.trainer_rank.kernels.probes import Setup, Sizes
+from rankmesh.trainer_rank.kernels.selection import kernel_report, select_kernels
+from rankmesh.trainer_rank.parallel.group import Group
+
+CPU = torch.device("cpu")
+
+
+def only(patch, field, **changes):
+    """Leaves one fast form, the first for that field, which takes the CPU for a GPU. Returns its operation."""
+    operations = {key: operation._replace(forms=()) for key, operation in forms.OPERATIONS.items()}
+    form = forms.OPERATIONS[field].forms[0]
+    as_on_gpu = form._replace(unsuited=lambda setup: form.unsuited(setup._replace(device=torch.device("cuda"))))
+    operations[field] = operations[field]._replace(forms=[as_on_gpu._replace(**changes)])
+    patch.setattr(selection, "OPERATIONS", operations)
+    return operations[field]
+
+
+def lines(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "rankmesh"]
+
+
+@pytest.fixture
+def install(monkeypatch, tmp_path):
+    """`install(module, text)` puts a package with that one module on the path."""
+
+    def write(module, text):
+        folder = tmp_path.joinpath(*module.split("."))
+        folder.mkdir(parents=True)
+        (folder / "__init__.py").write_text(text)
+        (tmp_path / module.split(".")[0] / "__init__.py").touch()
+        monkeypatch.syspath_prepend(tmp_path)
+
+    def loaded():
+        return [name for name in sys.modules if name.split(".")[0] in ("fla", "transformer_engine")]
+
+    for name in loaded():
+        monkeypatch.delitem(sys.modules, name)
+    yield write
+    for name in loaded():
+        del sys.modules[name]
+
+
+KERNEL = "def chunk_gated_delta_rule(q, k, v, g, beta, *, initial_state, **options):\n    "
+NEARLY = (
+    "from rankmesh.trainer_rank.kernels.gated_delta import chunk_gated_delta_rule as plain\n"
+    "def chunk_gated_delta_rule(*inputs, chunk_indices, chunk_size, initial_state, **options):\n"
+    "    out, state = plain(*inputs, initial_state=initial_state, **options)\n    return "
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (
+            "import missing_part",
+            "cannot be loaded (ModuleNotFoundError: No module named 'missing_part'); the 'gpu' extra",
+        ),
+        ("", "cannot be loaded (ImportError: cannot import name 'chunk_gated_delta_rule'"),
+        (
+            "raise OSError('libcuda.so.1: no such file\\nand more')",
+            "cannot be loaded (OSError: libcuda.so.1: no such file).",
+        ),
+        (KERNEL + "raise RuntimeError('0 active drivers')", "failed its check (RuntimeError: 0 active drivers)."),
+        (NEARLY + "out * 1.1, state", "failed its check (it is off by 1.0e-01)."),
+        (NEARLY + "out * float('nan'), state", "failed its check (it is off by inf)."),
+        (NEARLY + "out, state.bfloat16()", "failed its check (it is off by inf)."),
+        (NEARLY + "out, state.detach() + 0 * state", "failed its check (it is off by"),
+    ],
+    ids=["a part is missing", "too old", "no driver", "raises", "wrong", "NaN", "another type", "wrong gradient"],
+)
+def test_a_half_broken_library_costs_one_clear_line(monkeypatch, caplog, install, text, reason):
+    install("fla.ops.gated_delta_rule", text)
+    operation = only(monkeypatch, "gated_delta")
+    assert select_kernels(Setup(CPU, torch.bfloat16), Group()).gated_delta is operation.plain
+    (line,) = lines(caplog)
+    assert line.startswith(f"All ranks do without flash-linear-attention for Gated DeltaNet, since it {reason}")
+    assert "\n" not in line
+
+
+def test_a_library_that_works_is_used_but_not_for_a_model_that_does_not_need_it(monkeypatch, caplog, install):
+    install("fla.ops.gated_delta_rule", NEARLY + "out, state")
+    plain = only(monkeypatch, "gated_delta").plain
+    assert select_kernels(Setup(CPU, torch.bfloat16, sizes=Sizes(delta_net=None)), Group()).gated_delta is plain
+    assert select_kernels(Setup(CPU, torch.float32), Group()).gated_delta is plain
+    assert "fla" not in sys.modules
+    assert select_kernels(Setup(CPU, torch.bfloat16), Group()).gated_delta is not plain
+    assert not lines(caplog)
+
+
+def test_a_broken_transformer_engine_is_a_line_for_norms_and_an_error_for_fp8(monkeypatch, caplog, install):
+    install("transformer_engine", "raise RuntimeError('Found empty meta package.')")
+    plain = only(monkeypatch, "norm").plain
+    assert select_kernels(Setup(CPU, torch.bfloat16), Group()).norm is plain
+    only(monkeypatch, "linears")
+    with pytest.raises(
+        rm.ConfigError, match=r"dtype='fp8' cannot be used: .*empty meta package\)\. Use dtype='bfloat16'"
+    ):
+        select_kernels(Setup(CPU, torch.bfloat16, fp8=True), Group())
+    assert len(lines(caplog)) == 1
+
+
+def test_fp8_is_refused_on_a_cpu_and_for_a_model_in_which_nothing_would_use_it(monkeypatch, tiny_model):
+    with pytest.raises(rm.ConfigError, match="dtype='fp8' needs GPUs"):
+        rm.TrainerRank(tiny_model(), devices="cpu", dtype="fp8")
+    only(monkeypatch, "linears")
+    with pytest.raises(rm.ConfigError, match="needs a hidden size of at least 128 that 16 divides, not 200"):
+        select_kernels(Setup(CPU, torch.bfloat16, True, Sizes(hidden=200)), Group())
+
+
+def broken_on_the_last_ranks(field, fp8):
+    """Runs on every rank: whether it got the plain form, or else the error; and what it logged."""
+    rank, size, logged = dist.get_rank(), dist.get_world_size(), []
+
+    def load():
+        if rank:
+            raise OSError("kaput é")
+        return lambda *arguments: operation.plain(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        operation = only(patch, field, load=load)
+        patch.setattr(logging.getLogger("rankmesh"), "warning", lambda text, *values: logged.append(text % values))
+        try:
+            kernels = select_kernels(Setup(CPU, torch.float32, fp8), Group(tuple(range(size)), rank, dist.group.WORLD))
+        except rm.ConfigError as error:
+            return str(error), logged
+    return getattr(kernels, field) is operation.plain, logged
+
+
+def test_all_ranks_do_without_a_form_that_fails_on_any_and_one_of_them_says_so(world):
+    reason = "cannot be loaded (OSError: kaput é) (on rank 1)"
+    line = f"All ranks do without grouped_mm for experts, since it {reason}."
+    assert world(3).run(broken_on_the_last_ranks, "experts", False) == [(True, []), (True, [line]), (True, [])]
+    error = f"dtype='fp8' cannot be used: Transformer Engine fp8 {reason}. Use dtype='bfloat16'."
+    assert world(3).run(broken_on_the_last_ranks, "linears", True) == [(error, [])] * 3
+
+
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16", "fp8", torch.float32], ids=str)
+def test_the_report_is_plain_data_and_no_form_fails_here(caplog, dtype):
+    report = {entry.pop("operation"): entry for entry in json.loads(json.dumps(kernel_report("cpu", dtype)))}
+    assert report["attention"]["form"] != "plain"
+    assert report["attention"]["others"]["FlexAttention"] == report["the head"]["others"]["Triton"] == "needs a GPU"
+    fp8 = report["linears"]["others"]["Transformer Engine fp8"]
+    assert fp8 == ("needs a GPU" if dtype == "fp8" else "is used only with dtype='fp8'")
+    assert "failed" not in str(report) and not lines(caplog)
