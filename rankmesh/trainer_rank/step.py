@@ -19,6 +19,7 @@ from rankmesh.spec.losses import CustomLoss, NamedLoss
 from rankmesh.spec.placement import stage_layers
 from rankmesh.spec.results import Output
 from rankmesh.spec.topology import Topology
+from rankmesh.trainer_rank.downloads import Downloads
 from rankmesh.trainer_rank.heads import Heads, Joined, split_outputs
 from rankmesh.trainer_rank.losses import custom_loss, loss_failure, named_loss
 from rankmesh.trainer_rank.memory import OutOfMemory, is_out_of_memory, release
@@ -92,7 +93,9 @@ class Step:
         }
         self._links = StageLinks(model.grid.pp, self._stages, self._buffer)
         self._pending: dict[tuple[int, int], _Pending] = {}
-        self._report = Report()
+        self._report, self._downloads = Report(), Downloads()
+        self._losses: list[np.ndarray] = []
+        self._loads: list[tuple[int, np.ndarray]] = []
 
     def run(self) -> Report:
         """A failure is only reported at the end, so that no other rank is left waiting in a collective."""
@@ -109,6 +112,10 @@ class Step:
             self._links.post(tick, result)
         self._links.finish()
         self._reduction.finish()
+        self._downloads.finish()
+        self._report.loss = sum(map(float, self._losses), 0.0)
+        for layer, load in self._loads:
+            self._report.expert_loads[layer] = self._report.expert_loads.get(layer, 0) + load
         return self._report
 
     def _act(self, action: Action) -> Tensor | None:
@@ -141,8 +148,7 @@ class Step:
         report, real = self._report, batch.forest_rows[batch.forest_rows != PADDING]
         report.padding_tokens += batch.length - len(real)
         report.attention_pairs += int((batch.forest.positions[real] + 1).sum())
-        for layer, load in batch.expert_loads.items():
-            report.expert_loads[layer] = report.expert_loads.get(layer, 0) + load.cpu().numpy()
+        self._loads += [(layer, self._downloads.later(load)) for layer, load in batch.expert_loads.items()]
 
     def _buffer(self, micro_batch: int) -> Tensor:
         model = self._model
@@ -199,7 +205,7 @@ class Step:
         with torch.no_grad():
             outputs = iter(split_outputs(joined, self._samples[micro_batch]))
             for item in self._items[micro_batch]:
-                self._report.outputs[item.index] = [_arrays(next(outputs), fields) for _ in item.samples]
+                self._report.outputs[item.index] = [self._arrays(next(outputs), fields) for _ in item.samples]
 
     def _apply_loss(self, leaves: Joined, micro_batch: int) -> None:
         loss = self._work.loss
@@ -209,7 +215,7 @@ class Step:
             total = named_loss(loss, self._samples[micro_batch], leaves.logprobs)
         else:
             total = custom_loss(loss, self._items[micro_batch], leaves, self._report.metrics)
-        self._report.loss += total.item()
+        self._losses.append(self._downloads.later(total))
         if self._work.train and total.requires_grad:
             self._report.has_gradient = True
             try:
@@ -217,9 +223,6 @@ class Step:
             except Exception as error:
                 raise loss_failure("The loss failed in its backward pass", error) from None
 
-
-def _arrays(output: Output, fields: tuple[str, ...]) -> Arrays:
-    tensors = {field: getattr(output, field) for field in fields}
-    return {
-        field: tensor.detach().to("cpu", copy=True).numpy() for field, tensor in tensors.items() if tensor is not None
-    }
+    def _arrays(self, output: Output, fields: tuple[str, ...]) -> Arrays:
+        tensors = {field: getattr(output, field) for field in fields}
+        return {field: self._downloads.later(tensor) for field, tensor in tensors.items() if tensor is not None}

@@ -172,7 +172,7 @@ def test_an_adapter_learns_and_its_checkpoint_resumes(device, large, hybrid, tmp
         assert rank.load(tmp_path / "step", "again").evaluate(samples).loss == loss
 
 
-_READS = "item", "tolist", "nonzero", "unique", "bincount", "masked_select", "__bool__", "__int__", "__float__"
+_READS = "item", "cpu", "tolist", "nonzero", "unique", "bincount", "masked_select", "__bool__", "__int__", "__float__"
 
 
 @contextlib.contextmanager
@@ -208,17 +208,15 @@ def recorded_waits(device):
             note(warning.filename, warning.lineno)
 
 
-def test_no_layer_and_no_head_waits_for_the_device(device, hybrid):
-    with open_rank(hybrid()[0], device, dtype="bfloat16") as rank:
-        slot, samples = rank.lora("policy"), [sample.replace(top_k=2, entropy=True) for sample in completions(1, 1)]
+def test_a_step_of_many_micro_batches_waits_for_the_device_only_at_its_end(device, hybrid):
+    samples = [sample.replace(top_k=2, entropy=True) for sample in completions(1, 1)]
+    with open_rank(hybrid()[0], device, dtype="bfloat16", max_tokens=24) as rank:
+        slot = rank.lora("policy")
         if device.type == "cuda":
             slot.forward_backward(samples)  # compiling and tuning do wait
         with recorded_waits(device) as waits:
-            slot.forward_backward(samples)
-    allowed = ("kernels/gated_delta.py",) * is_missing("flash-linear-attention", device)
-    assert [
-        line for line in waits if line.startswith(("model/", "kernels/", "heads.py")) and not line.startswith(allowed)
-    ] == []
+            assert slot.forward_backward(samples).metrics["micro_batches"] > 1
+    assert [line.split(":")[0] for line in waits] == ["downloads.py"] * 3, waits  # one for each type of number
 
 
 def test_memory_is_linear_in_the_tokens_of_a_long_tree(device, tmp_path):
