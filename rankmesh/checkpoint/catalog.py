@@ -74,7 +74,7 @@ def explore(store: Store, depth: int | None = None, within: Store | None = None)
             if target in followed or f"{os.path.realpath(os.path.dirname(folder))}/".startswith(f"{target}/"):
                 return False
             followed.add(target)
-        if not (readable := os.access(folder, os.R_OK | os.X_OK)):
+        if not (readable := os.access(folder, os.R_OK | os.X_OK)) and os.path.exists(folder):
             logger.warning("%r is not listed, because you may not read it.", folder)
         return readable
 
