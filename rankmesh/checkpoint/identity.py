@@ -72,8 +72,11 @@ def _identifying(shape: ModelShape) -> dict[str, object]:
     return {field: value for field, value in msgspec.to_builtins(shape).items() if field not in NOT_IDENTITY}
 
 
-def _cache_file(folder: ModelFolder) -> Path:
+def cache_folder() -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = os.path.expanduser(os.environ.get("RANKMESH_CACHE") or os.path.join(caches, "rankmesh"))
+    return Path(os.path.expanduser(os.environ.get("RANKMESH_CACHE") or os.path.join(caches, "rankmesh")))
+
+
+def _cache_file(folder: ModelFolder) -> Path:
     key = msgspec.json.encode((_VERSION, _identifying(folder.shape), folder.stamps), order="sorted")
-    return Path(root, "identities", blake3(key).hexdigest(16))
+    return Path(cache_folder(), "identities", blake3(key).hexdigest(16))

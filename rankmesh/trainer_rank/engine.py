@@ -50,6 +50,8 @@ class Engine:
     def __init__(self, settings: Settings, rank: int, device: torch.device) -> None:
         self._folder, self._rank = settings.folder, rank
         dtype = getattr(torch, settings.dtype)
+        if device.type == "cpu":
+            memory.keep_freed_memory()
         grid = Grid(settings.topology, settings.folder.shape, rank)
         # NCCL connects a group in its first collective, which all members must join. A send involves only two.
         grid.pp.sum_(torch.zeros(1, device=device))
@@ -65,6 +67,7 @@ class Engine:
         self._slots.clear()
         self._captures.clear()
         self._model.grid.close()
+        memory.release(self._model.device)
 
     def info(self) -> RankInfo:
         device = self._model.device

@@ -1,7 +1,7 @@
 """A rank's memory as it is measured: what is free, what a call took, and whether an error means that it ran out."""
 
 import ctypes
-import gc
+import os
 from typing import NamedTuple
 
 import psutil
@@ -20,6 +20,8 @@ _SIGNS = (
     "could not create a primitive",
     "could not execute a primitive",
 )
+# The user's way to set it, mallopt's number for it, and values to try: an older glibc refuses a threshold over 32 MiB.
+_MALLOC_OPTIONS = ("MALLOC_TRIM_THRESHOLD_", -1, (-1,)), ("MALLOC_MMAP_THRESHOLD_", -3, (1 << 30, 1 << 25))
 
 
 class OutOfMemory(StepError):
@@ -72,12 +74,19 @@ def most_bytes(device: torch.device, local_ranks: int) -> int:
 
 
 def release(device: torch.device) -> None:
-    """After a shortage, hand back what the allocator keeps. Libraries that allocate by themselves need some too."""
-    gc.collect()
+    """Hand back what the allocator keeps. After a shortage, libraries that allocate by themselves need some too."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
     elif trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc returns each large tensor to the kernel, and pays a page fault for every page of the next."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for variable, option, values in _MALLOC_OPTIONS:
+            if variable not in os.environ:
+                any(mallopt(option, value) for value in values)
 
 
 class _HeapInfo(ctypes.Structure):

@@ -12,13 +12,24 @@ import torch
 from torch import Tensor
 
 from rankmesh.trainer_rank.kernels import probes
+from rankmesh.trainer_rank.kernels.activation import Activation, gated, rotate
 from rankmesh.trainer_rank.kernels.attention import CpuFlashAttention, PlainAttention, TreeAttention, block_by_block
+from rankmesh.trainer_rank.kernels.cpu import products, rowwise
+from rankmesh.trainer_rank.kernels.cpu.attention import LARGEST_HEAD, ForestAttention
+from rankmesh.trainer_rank.kernels.cpu.library import Library, obstacle
 from rankmesh.trainer_rank.kernels.experts import expert_by_expert
 from rankmesh.trainer_rank.kernels.flash_linear import FlashGatedDelta
 from rankmesh.trainer_rank.kernels.gated_delta import chunk_gated_delta_rule
 from rankmesh.trainer_rank.kernels.grouped import grouped_experts
 from rankmesh.trainer_rank.kernels.linear import linears
-from rankmesh.trainer_rank.kernels.matmul import Matmul, onednn_is_faster, onednn_matmul, plain_matmul
+from rankmesh.trainer_rank.kernels.matmul import (
+    Matmul,
+    has_bfloat16_products,
+    mkl_is_slow,
+    onednn_matmul,
+    plain_matmul,
+    widened_matmul,
+)
 from rankmesh.trainer_rank.kernels.norm import rms_norm
 from rankmesh.trainer_rank.kernels.probes import Setup
 from rankmesh.trainer_rank.kernels.transformer_engine import Fp8Linears, FusedNorm, fits_fp8
@@ -31,6 +42,8 @@ class Kernels(msgspec.Struct, frozen=True):
     matmul: Matmul
     linears: Callable[..., tuple[Tensor, ...]]  # the projections into and out of a block; not routers or the head
     norm: Callable[..., Tensor]
+    gated: Activation
+    rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
     attention: TreeAttention
     gated_delta: Callable[..., tuple[Tensor, Tensor | None]]
     experts: Callable[..., Tensor]
@@ -53,8 +66,31 @@ class Operation(NamedTuple):
     forms: Sequence[Form] = ()
 
 
-def _onednn(setup: Setup) -> str | None:
-    return None if onednn_is_faster(setup.device, setup.dtype) else "is faster only in float32 on AMD with AVX-512"
+def _instead_of_mkl(setup: Setup) -> str | None:
+    return None if mkl_is_slow(setup.device, setup.dtype) else "is faster only in float32 on AMD with AVX-512"
+
+
+def _widened(setup: Setup) -> str | None:
+    if setup.dtype == torch.float32 or has_bfloat16_products():
+        return "is for bfloat16 on a processor that lacks it"
+    return _cpu(setup)
+
+
+def _c(setup: Setup) -> str | None:
+    return _cpu(setup) or ("is for float32" if setup.dtype != torch.float32 else obstacle())
+
+
+def _c_attention(setup: Setup) -> str | None:
+    too_wide = f"needs heads of at most {LARGEST_HEAD} features" if setup.sizes.head_size > LARGEST_HEAD else None
+    return _cpu(setup) or too_wide or obstacle()
+
+
+def _c_experts(setup: Setup) -> str | None:
+    return _c(setup) if setup.sizes.has_experts else "is for models with experts"
+
+
+def _in_c(function: Callable[..., Any], unsuited: Callable[[Setup], str | None] = _c) -> Form:
+    return Form("our C kernel", unsuited, lambda: partial(function, Library()))
 
 
 def _cpu(setup: Setup) -> str | None:
@@ -109,15 +145,30 @@ OPERATIONS = MappingProxyType(
             [Form("Transformer Engine fp8", _fp8, Fp8Linears, "te", tolerance=8e-2, is_fp8=True)],
         ),
         "matmul": Operation(
-            "matrix products", plain_matmul, probes.matmul, [Form("oneDNN", _onednn, lambda: onednn_matmul)]
+            "matrix products",
+            plain_matmul,
+            probes.matmul,
+            [
+                _in_c(products.matmul, lambda setup: _instead_of_mkl(setup) or obstacle()),
+                Form("oneDNN", _instead_of_mkl, lambda: onednn_matmul),
+                Form("widening to float32", _widened, lambda: widened_matmul),
+            ],
         ),
-        "norm": Operation("norms", rms_norm, probes.norm, [Form("Transformer Engine", _fused_norm, FusedNorm, "te")]),
+        "norm": Operation(
+            "norms",
+            rms_norm,
+            probes.norm,
+            [Form("Transformer Engine", _fused_norm, FusedNorm, "te"), _in_c(rowwise.rms_norm)],
+        ),
+        "gated": Operation("the MLP's gate", gated, probes.gated, [_in_c(rowwise.gated)]),
+        "rotate": Operation("rotary embeddings", rotate, probes.rotate, [_in_c(rowwise.rotate)]),
         "attention": Operation(
             "attention",
             partial(block_by_block, PlainAttention()),
             probes.attention,
             [
                 Form("FlexAttention", _flex, lambda: _late("flex", "FlexTreeAttention")(), "gpu", _GPU_FLOAT32),
+                _in_c(ForestAttention, _c_attention),
                 Form("CPU flash attention", _cpu, lambda: partial(block_by_block, CpuFlashAttention())),
             ],
         ),
@@ -128,7 +179,10 @@ OPERATIONS = MappingProxyType(
             [Form("flash-linear-attention", _flash_linear, FlashGatedDelta, "gpu")],
         ),
         "experts": Operation(
-            "experts", expert_by_expert, probes.experts, [Form("grouped_mm", _grouped, lambda: grouped_experts)]
+            "experts",
+            expert_by_expert,
+            probes.experts,
+            [Form("grouped_mm", _grouped, lambda: grouped_experts), _in_c(products.experts, _c_experts)],
         ),
         "score": Operation(
             "the head",

@@ -16,7 +16,10 @@ class Linear(NamedTuple):
 
 
 def linears(x_TI: Tensor, maps: Sequence[Linear], scale: float, matmul: Matmul) -> tuple[Tensor, ...]:
-    """`x @ (weight + scale * b @ a).T` for each map. The input is saved once, and its gradient summed in place."""
+    """`x @ (weight + scale * b @ a).T` for each map. The input is saved once, and its gradient summed in place.
+
+    The maps may be stacks, one for each expert, if `matmul` knows which rows go to which.
+    """
     return _Linears.apply(x_TI, scale, matmul, *(tensor for linear in maps for tensor in linear))
 
 
@@ -29,12 +32,12 @@ class _Linears(torch.autograd.Function):
     def forward(ctx: Any, x_TI: Tensor, scale: float, matmul: Matmul, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         maps = _regroup(tensors)
         x_TI = x_TI.contiguous()
-        outputs = [matmul(x_TI, linear.weight.T) for linear in maps]
+        outputs = [matmul(x_TI, linear.weight.mT) for linear in maps]
         a_RI = _joined_a(maps)
-        low_TR = None if a_RI is None else matmul(x_TI, a_RI.T).mul_(scale)
+        low_TR = None if a_RI is None else matmul(x_TI, a_RI.mT).mul_(scale)
         if low_TR is not None:
             for (index, b), part in zip(_adapted(maps), low_TR.chunk(len(_adapted(maps)), dim=1), strict=True):
-                outputs[index].addmm_(part, b.T)
+                outputs[index] = matmul(part, b.mT, outputs[index])
         ctx.save_for_backward(x_TI if any(ctx.needs_input_grad[3:]) else None, low_TR, *tensors)
         ctx.scale, ctx.matmul = scale, matmul
         return tuple(outputs)
@@ -50,16 +53,16 @@ class _Linears(torch.autograd.Function):
             adapted = _adapted(maps)
             dlow_TR = torch.cat([matmul(grads_TO[index], b) for index, b in adapted], dim=1).mul_(ctx.scale)
             parts = zip(
-                adapted, matmul(dlow_TR.T, x_TI).chunk(len(adapted)), low_TR.chunk(len(adapted), 1), strict=True
+                adapted, matmul(dlow_TR.mT, x_TI).chunk(len(adapted), -2), low_TR.chunk(len(adapted), 1), strict=True
             )
             for (index, _), da, low in parts:
-                result[3 * index + 1], result[3 * index + 2] = da, matmul(low.T, grads_TO[index]).T
+                result[3 * index + 1], result[3 * index + 2] = da, matmul(low.mT, grads_TO[index]).mT
             dx_TI = matmul(dlow_TR, a_RI) if ctx.needs_input_grad[0] else None
         for index, (linear, grad_TO) in enumerate(zip(maps, grads_TO, strict=True)):
             if ctx.needs_input_grad[0]:
                 dx_TI = matmul(grad_TO, linear.weight, dx_TI)
             if ctx.needs_input_grad[3 + 3 * index]:
-                result[3 * index] = matmul(grad_TO.T, x_TI)
+                result[3 * index] = matmul(grad_TO.mT, x_TI)
         return dx_TI, None, None, *result
 
 
@@ -69,4 +72,4 @@ def _adapted(maps: Sequence[Linear]) -> list[tuple[int, Tensor]]:
 
 def _joined_a(maps: Sequence[Linear]) -> Tensor | None:
     factors = [linear.a for linear in maps if linear.a is not None]
-    return torch.cat(factors) if factors else None
+    return torch.cat(factors, -2) if factors else None

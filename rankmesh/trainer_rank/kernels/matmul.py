@@ -24,15 +24,28 @@ def onednn_matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.binary(a, onto, b.T, None, "add")
 
 
-def onednn_is_faster(device: torch.device, dtype: torch.dtype) -> bool:
-    """torch sends float32 products to MKL, which is the slower of the two on AMD processors with AVX-512.
+def widened_matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
+    """For bfloat16 on a processor without instructions for it, where torch's products are up to 100 times slower."""
+    return plain_matmul(a.float(), b.float(), None if onto is None else onto.float()).to(a.dtype)
+
+
+def has_bfloat16_products() -> bool:
+    """AVX-512 BF16, AMX, or Arm's extension."""
+    return "bf16" in _cpuinfo()
+
+
+def mkl_is_slow(device: torch.device, dtype: torch.dtype) -> bool:
+    """torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors.
 
     Decided from the processor and not by a timing, so that a machine always rounds the same way.
     """
-    cpuinfo = Path("/proc/cpuinfo")
     return (
         (device.type, dtype) == ("cpu", torch.float32)
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and cpuinfo.exists()
-        and "AuthenticAMD" in cpuinfo.read_text()
+        and "AuthenticAMD" in _cpuinfo()
     )
+
+
+def _cpuinfo() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.read_text() if cpuinfo.exists() else ""

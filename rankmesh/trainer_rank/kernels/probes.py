@@ -84,6 +84,19 @@ def norm(form: Callable[..., Tensor], setup: Setup) -> Sequence[Tensor]:
     return random.both_ways(run, x, weight, heads, head_weight)
 
 
+def gated(form: Callable[..., Tensor], setup: Setup) -> Sequence[Tensor]:
+    random = _Random(setup)
+    gate, up = random(7, 53, scale=4), random(7, 53)
+    return random.both_ways(lambda: [form(gate, up)], gate, up)
+
+
+def rotate(form: Callable[..., Tensor], setup: Setup) -> Sequence[Tensor]:
+    """Heads whose last features are not turned."""
+    random = _Random(setup)
+    x, cos, sin = random(7, 3, 48), random(7, 1, 20), random(7, 1, 20)
+    return random.both_ways(lambda: [form(x, torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2))], x)
+
+
 def attention(form: TreeAttention, setup: Setup) -> Sequence[Tensor]:
     """A context rank's share of two trees. On a GPU they are long enough for full, partial and empty blocks."""
     random, sizes, unit = _Random(setup), setup.sizes, 2 if setup.device.type == "cpu" else 47

@@ -1,7 +1,6 @@
 """The MLP and the mixture of experts. S: this rank's tokens, K: experts a token, E: all experts."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rankmesh.spec.shape import Experts
@@ -14,7 +13,7 @@ from rankmesh.trainer_rank.parallel.autograd import exchange
 
 def mlp(model: Model, module: str, x: Tensor, rows: Rows) -> Tensor:
     gate, up = model.expand(x, rows.sizes, module, "gate_proj", "up_proj")
-    return model.contract(F.silu(gate) * up, rows.sizes, f"{module}.down_proj")
+    return model.contract(model.kernels.gated(gate, up), rows.sizes, f"{module}.down_proj")
 
 
 def mixture(model: Model, experts: Experts, module: str, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:

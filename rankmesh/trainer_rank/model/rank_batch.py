@@ -23,6 +23,7 @@ class Rows(NamedTuple):
     of_context: Tensor | None = None  # their indexes among the L; None for all
     of_shard: Tensor | None = None  # this rank's indexes among its L / tp; None for all
     real: Tensor | None = None  # which of this rank's are not padding; None for all
+    places: np.ndarray | None = None  # `of_context` on the host
 
 
 class RankBatch:
@@ -44,7 +45,7 @@ class RankBatch:
         tp = self._model.grid.tp
         owners, offsets = np.divmod(places, self.shard_length)
         sizes = np.bincount(owners, minlength=tp.size).tolist()
-        return Rows(sizes, self.tensor(places), self.tensor(offsets[owners == tp.index]))
+        return Rows(sizes, self.tensor(places), self.tensor(offsets[owners == tp.index]), places=places)
 
     @cached_property
     def all_rows(self) -> Rows:
@@ -93,6 +94,11 @@ class RankBatch:
     @cached_property
     def rotation(self) -> tuple[Tensor, Tensor]:
         return rotation(self._model.shape, self.positions, self._model.dtype)
+
+    def attention_of(self, queries: Rows) -> Attend:
+        if queries.places is None:
+            return self.attend
+        return self._model.kernels.attention(self.forest, self.forest_rows[queries.places], self._model.device)
 
     @cached_property
     def attend(self) -> Attend:

@@ -17,12 +17,6 @@ def rotation(shape: ModelShape, positions_T: Tensor, dtype: torch.dtype) -> tupl
     return torch.cat([cos_TF, cos_TF], 1)[:, None], torch.cat([-sin_TF, sin_TF], 1)[:, None]
 
 
-def rotate(x_THD: Tensor, cos_T1D: Tensor, sin_T1D: Tensor) -> Tensor:
-    if (size := cos_T1D.shape[-1]) < x_THD.shape[-1]:
-        return torch.cat([rotate(x_THD[..., :size], cos_T1D, sin_T1D), x_THD[..., size:]], -1)
-    return torch.addcmul(x_THD * cos_T1D, x_THD.roll(x_THD.shape[-1] // 2, -1), sin_T1D)
-
-
 def _frequencies(shape: ModelShape) -> Tensor:
     size = shape.head_size - shape.unrotated
     periods_F = shape.rope_theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)  # in units of 2 pi

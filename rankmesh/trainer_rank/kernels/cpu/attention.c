@@ -1,0 +1,161 @@
+// Attention over a whole prefix forest, by the rule that query i sees key j when j <= i < subtree_stop[j].
+//
+// A tile is TILE_WIDTH queries of one key-value head, counting each of its query heads. They lie along the vectors'
+// lanes, so a softmax needs no sum across lanes. Scores are therefore transposed: [keys, TILE_WIDTH].
+#include "tile.h"
+
+enum { BLOCK_KEYS = 96, FEW_TOKENS = 32 };
+#define EACH_VECTOR UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+
+typedef struct {
+    int64_t start, stop, subtree_stop, parent;
+} Node;
+
+typedef struct {
+    long queries, keys, heads, groups, size;  // the size of a head is a multiple of LANES
+    const int64_t *rows, *node_of;            // for each query: its row in the forest or -1, and that row's node
+    const Node *nodes;
+    const float *q, *k, *v;  // [queries, heads, size], and twice [groups, keys, size]
+    float *out, *lse;        // as q, and [groups, tiles, TILE_WIDTH]
+    const float *grad;       // as q
+    float *dq, *dk, *dv;     // as q, and twice [slices, groups, keys, size] of zeros
+    long slices;
+    double scale;
+} Attention;
+
+typedef struct {
+    long first, last, last_node;  // rows of the forest; no node if all is padding
+    long places[TILE_WIDTH];      // of each lane's head in q, or -1 past the end
+    int32_t rows[TILE_WIDTH];
+} Tile;
+
+static long tiles(const Attention *a) { return pieces(a->queries * (a->heads / a->groups), TILE_WIDTH); }
+
+static Tile tile_at(const Attention *a, long group, long index) {
+    Tile tile = {.first = -1, .last_node = -1};
+    long ratio = a->heads / a->groups;
+    for (long lane = 0; lane < TILE_WIDTH; lane++) {
+        long query = (index * TILE_WIDTH + lane) / ratio, head = group * ratio + (index * TILE_WIDTH + lane) % ratio;
+        tile.places[lane] = query < a->queries ? (query * a->heads + head) * a->size : -1;
+        tile.rows[lane] = query < a->queries ? a->rows[query] : -1;
+        if (tile.rows[lane] < 0) continue;
+        tile.first = tile.first < 0 ? tile.rows[lane] : tile.first;
+        tile.last = tile.rows[lane], tile.last_node = a->node_of[query];
+    }
+    return tile;
+}
+
+// The nodes that a tile sees are those among its rows, and then the ancestors of the first.
+#define FOR_EACH_BLOCK(a, tile)                                                                          \
+    for (long at = tile.last_node; at >= 0; at = a->nodes[at].start > tile.first ? at - 1 : a->nodes[at].parent) \
+        for (long key = a->nodes[at].start, stop = least(a->nodes[at].stop, tile.last + 1), count;       \
+             count = least(stop - key, BLOCK_KEYS), key < stop; key += count)
+
+static void transpose(const float *from, long rows, long columns, float *to) {
+    for (long row = 0; row < rows; row += LANES)
+        for (long column = 0; column < columns; column += LANES)
+            transpose_square(from + row * columns + column, columns, to + column * rows + row, rows);
+}
+
+// The tile's heads of `from`, as [TILE_WIDTH, size] and as its transpose.
+static void fetch(const Tile *tile, const float *from, long size, float scale, float *by_lane, float *by_feature) {
+    for (long lane = 0; lane < TILE_WIDTH; lane++)
+        for (long d = 0; d < size; d += LANES)
+            if (tile->rows[lane] < 0) AT(by_lane + lane * size + d) = all(0);
+            else AT(by_lane + lane * size + d) = AT(from + tile->places[lane] + d) * scale;
+    transpose(by_lane, TILE_WIDTH, size, by_feature);
+}
+
+static void put(const Tile *tile, const float *by_feature, long size, const float *scales, float *by_lane, float *to) {
+    transpose(by_feature, size, TILE_WIDTH, by_lane);
+    for (long lane = 0; lane < TILE_WIDTH && tile->places[lane] >= 0; lane++)
+        for (long d = 0; d < size; d += LANES) AT(to + tile->places[lane] + d) = AT(by_lane + lane * size + d) * scales[lane];
+}
+
+static void score(const Tile *tile, const Node *node, long key, long count, const float *k, const float *q, long size,
+                  float *scores) {
+    multiply(count, TILE_WIDTH, size, k + key * size, size, 1, q, TILE_WIDTH, scores, TILE_WIDTH, 0);
+    if (key + count - 1 <= tile->first && tile->last < node->subtree_stop) return;
+    for (long lane = 0; lane < TILE_WIDTH; lane += LANES) {
+        ivec rows = *(ivec *)(tile->rows + lane), below = rows < (int32_t)node->subtree_stop;
+        for (long j = 0; j < count; j++) {
+            float *at = scores + j * TILE_WIDTH + lane;
+            AT(at) = choose(below & (rows >= (int32_t)(key + j)), AT(at), all(-INFINITY));
+        }
+    }
+}
+
+// One block's step of a running softmax: scores become weights, and what came before fades if the peak has risen.
+static void soften(float *scores, long count, float *peaks, float *sums, float *out, long size) {
+    vec peak[TILE_VECTORS], sum[TILE_VECTORS] = {0}, fading[TILE_VECTORS];
+    EACH_VECTOR peak[v] = AT(peaks + v * LANES);
+    for (float *row = scores; row < scores + count * TILE_WIDTH; row += TILE_WIDTH)
+        EACH_VECTOR peak[v] = larger(AT(row + v * LANES), peak[v]);
+    for (float *row = scores; row < scores + count * TILE_WIDTH; row += TILE_WIDTH)
+        EACH_VECTOR sum[v] += AT(row + v * LANES) = exp_of_negative(AT(row + v * LANES) - peak[v]);
+    EACH_VECTOR {
+        fading[v] = exp_of_negative(AT(peaks + v * LANES) - peak[v]);
+        AT(peaks + v * LANES) = peak[v], AT(sums + v * LANES) = AT(sums + v * LANES) * fading[v] + sum[v];
+    }
+    for (float *row = out; row < out + size * TILE_WIDTH; row += TILE_WIDTH) EACH_VECTOR AT(row + v * LANES) *= fading[v];
+}
+
+static void forward(const Attention *a, long group, long index) {
+    const long size = a->size, area = size * TILE_WIDTH;
+    const float *k = a->k + group * a->keys * size, *v = a->v + group * a->keys * size;
+    float spare[area] ALIGNED, q[area] ALIGNED, out[area] ALIGNED, p[BLOCK_KEYS * TILE_WIDTH] ALIGNED;
+    float peaks[TILE_WIDTH], sums[TILE_WIDTH] = {0};
+    Tile tile = tile_at(a, group, index);
+    fetch(&tile, a->q, size, a->scale, spare, q);
+    memset(out, 0, sizeof out);
+    for (long lane = 0; lane < TILE_WIDTH; lane++) peaks[lane] = -1e30f;  // finite, so that a hidden key less it is too low
+    FOR_EACH_BLOCK(a, tile) {
+        score(&tile, a->nodes + at, key, count, k, q, size, p);
+        soften(p, count, peaks, sums, out, size);
+        multiply(size, TILE_WIDTH, count, v + key * size, 1, size, p, TILE_WIDTH, out, TILE_WIDTH, 1);
+    }
+    float *lse = a->lse + (group * tiles(a) + index) * TILE_WIDTH;
+    for (long lane = 0; lane < TILE_WIDTH; lane++) {
+        lse[lane] = tile.rows[lane] < 0 ? 0 : peaks[lane] + logf(sums[lane]);
+        sums[lane] = tile.rows[lane] < 0 ? 0 : 1 / sums[lane];
+    }
+    put(&tile, out, size, sums, spare, a->out);
+}
+
+static void backward(const Attention *a, long group, long index, float *dk, float *dv) {
+    const long size = a->size, area = size * TILE_WIDTH;
+    const float *k = a->k + group * a->keys * size, *v = a->v + group * a->keys * size;
+    const float *lse = a->lse + (group * tiles(a) + index) * TILE_WIDTH;
+    float q_by_lane[area] ALIGNED, q[area] ALIGNED, grad_by_lane[area] ALIGNED, grad[area] ALIGNED, dq[area] ALIGNED;
+    float p[BLOCK_KEYS * TILE_WIDTH] ALIGNED, ds[BLOCK_KEYS * TILE_WIDTH] ALIGNED, means[TILE_WIDTH] = {0};
+    Tile tile = tile_at(a, group, index);
+    fetch(&tile, a->grad, size, 1, grad_by_lane, grad);
+    fetch(&tile, a->out, size, 1, q_by_lane, dq);
+    for (long d = 0; d < area; d += LANES) AT(means + d % TILE_WIDTH) += AT(dq + d) * AT(grad + d);
+    fetch(&tile, a->q, size, a->scale, q_by_lane, q);
+    memset(dq, 0, sizeof dq);
+    FOR_EACH_BLOCK(a, tile) {
+        score(&tile, a->nodes + at, key, count, k, q, size, p);
+        for (long j = 0; j < count * TILE_WIDTH; j += LANES) AT(p + j) = exp_of_negative(AT(p + j) - AT(lse + j % TILE_WIDTH));
+        multiply(count, size, TILE_WIDTH, p, TILE_WIDTH, 1, grad_by_lane, size, dv + key * size, size, 1);
+        multiply(count, TILE_WIDTH, size, v + key * size, size, 1, grad, TILE_WIDTH, ds, TILE_WIDTH, 0);
+        for (long j = 0; j < count * TILE_WIDTH; j += LANES) AT(ds + j) = (AT(ds + j) - AT(means + j % TILE_WIDTH)) * AT(p + j);
+        multiply(size, TILE_WIDTH, count, k + key * size, 1, size, ds, TILE_WIDTH, dq, TILE_WIDTH, 1);
+        multiply(count, size, TILE_WIDTH, ds, TILE_WIDTH, 1, q_by_lane, size, dk + key * size, size, 1);
+    }
+    for (long lane = 0; lane < TILE_WIDTH; lane++) means[lane] = a->scale;
+    put(&tile, dq, size, means, q_by_lane, a->dq);
+}
+
+void attention_forward(const Attention *a, long threads) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (a->queries > FEW_TOKENS)
+    for (long task = 0; task < a->groups * tiles(a); task++) forward(a, task / tiles(a), task % tiles(a));
+}
+
+// The tiles of a group are dealt to slices with gradients of their own, so no sum depends on the threads' timing.
+void attention_backward(const Attention *a, long threads) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (a->queries > FEW_TOKENS)
+    for (long task = 0; task < a->slices * a->groups; task++)
+        for (long index = task / a->groups; index < tiles(a); index += a->slices)
+            backward(a, task % a->groups, index, a->dk + task * a->keys * a->size, a->dv + task * a->keys * a->size);
+}

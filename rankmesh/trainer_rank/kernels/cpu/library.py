@@ -1,0 +1,70 @@
+"""Builds the C files beside this one for this processor, once, and calls into them."""
+
+import ctypes
+import fcntl
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from blake3 import blake3
+from torch import Tensor
+
+from rankmesh.checkpoint.identity import cache_folder
+
+_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+# By what torch has found. Not -march=native, since machines of several kinds may share one cache.
+_INSTRUCTIONS = {"AVX512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"), "AVX2": ("-mavx2", "-mfma")}
+
+
+def obstacle() -> str | None:
+    """Why the library cannot be built here."""
+    if torch.backends.cpu.get_cpu_capability() not in _INSTRUCTIONS:
+        return "needs an x86 processor with AVX2"
+    return None if shutil.which(_compiler()[0]) else f"needs a C compiler, and {_compiler()[0]} is not installed"
+
+
+class Library:
+    """Its functions take whole numbers, bytes and tensors, and trust them. The number of threads is added last."""
+
+    def __init__(self, capability: str | None = None) -> None:
+        command = [*_compiler(), *_FLAGS, *_INSTRUCTIONS[capability or torch.backends.cpu.get_cpu_capability()]]
+        sources = sorted(Path(__file__).parent.glob("*.[ch]"))
+        key = blake3(b"".join([repr(command).encode(), *map(Path.read_bytes, sources)])).hexdigest(16)
+        command += [str(source) for source in sources if source.suffix == ".c"]
+        try:
+            self._loaded = _load(command, cache_folder() / "kernels" / f"{key}.so")
+        except OSError:  # the cache is read-only, or holds a file that this machine cannot load
+            with tempfile.TemporaryDirectory() as folder:
+                self._loaded = _load(command, Path(folder, f"{key}.so"))
+
+    def call(self, name: str, *arguments: int | bytes | Tensor) -> None:
+        values = (one.data_ptr() if isinstance(one, Tensor) else one for one in (*arguments, torch.get_num_threads()))
+        getattr(self._loaded, name)(*(one if isinstance(one, bytes) else ctypes.c_long(one) for one in values))
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC", "")) or ["gcc"]
+
+
+def _load(command: list[str], file: Path) -> ctypes.CDLL:
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with open(file.with_suffix(".lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # the ranks of a machine all start at once
+            if not file.exists():
+                _build(command, file)
+    return ctypes.CDLL(str(file))
+
+
+def _build(command: list[str], file: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+        built = Path(folder, file.name)
+        done = subprocess.run([*command, "-o", str(built), "-lm"], capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            errors = [line for line in done.stderr.splitlines() if "error" in line]
+            raise RuntimeError(f"{command[0]} failed: {errors[0] if errors else done.stderr.strip()}")
+        built.replace(file)

@@ -1,0 +1,146 @@
+"""The C kernels against float64, in each vector width that this processor has, on one thread and on several."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rankmesh import Topology
+from rankmesh.packing.forest import build_forest
+from rankmesh.packing.thd import PADDING, lay_out
+from rankmesh.trainer_rank.kernels import activation, forms
+from rankmesh.trainer_rank.kernels.cpu import products, rowwise
+from rankmesh.trainer_rank.kernels.cpu.attention import ForestAttention
+from rankmesh.trainer_rank.kernels.cpu.library import Library, obstacle
+from rankmesh.trainer_rank.kernels.linear import Linear
+from rankmesh.trainer_rank.kernels.selection import kernel_report
+from tests.forests import random_sequences
+from tests.gpu.using import assert_same_both_ways
+
+pytestmark = pytest.mark.skipif(bool(obstacle()), reason=f"the library {obstacle()}")
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=[("AVX512", 1), ("AVX2", 3)], ids=["AVX512", "AVX2"])
+def library(request):
+    capability, threads = request.param
+    if capability == "AVX512" and torch.backends.cpu.get_cpu_capability() != capability:
+        pytest.skip("this processor has no AVX-512")
+    torch.manual_seed(0)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    yield Library(capability)
+    torch.set_num_threads(before)
+
+
+def same(fast, truth, *inputs):
+    assert_same_both_ways(lambda *x: [fast(*x)], lambda *x: [truth(*x)], inputs, CPU, 2e-6)
+
+
+def test_products_of_any_size_and_strides(library):
+    rng = np.random.default_rng(0)
+
+    def matrix(rows, columns):
+        wide = torch.randn(columns, rows + 3).T[1:-2] if rng.integers(2) else torch.randn(rows, columns + 3)[:, 1:-2]
+        return wide if rng.integers(4) else torch.randn(rows, 2 * columns)[:, ::2]
+
+    for _ in range(150):
+        rows, depth, columns = rng.choice([0, 1, 2, 5, 16, 23, 48, 64, 101, 272, 801], 3).tolist()
+        a, b, onto = (
+            matrix(rows, depth),
+            matrix(depth, columns),
+            torch.randn(rows, columns) if rng.integers(2) else None,
+        )
+        expected = a.double() @ b.double() + (0 if onto is None else onto)
+        assert (products.matmul(library, a, b, onto) - expected).norm() <= 1e-6 * expected.norm(), (
+            rows,
+            depth,
+            columns,
+        )
+    with pytest.raises(ValueError, match="cannot multiply"):
+        products.matmul(library, torch.ones(2, 3), torch.ones(4, 2))
+
+
+@pytest.mark.parametrize(("heads", "groups", "size"), [(9, 3, 64), (4, 4, 8), (2, 1, 80)])
+def test_attention_on_any_rows_of_a_forest(library, heads, groups, size):
+    for depth in range(4):
+        rng = np.random.default_rng(depth)
+        forest = build_forest(list(map(np.array, random_sequences(rng, depth, longest_node=130 // (depth + 1)))))
+        total = len(forest.tokens)
+        mask = torch.zeros(total, total, dtype=torch.bool)
+        for path in forest.rows:
+            mask[np.ix_(path, path)] |= torch.ones(len(path), len(path), dtype=torch.bool).tril()
+        shard = lay_out(forest, Topology(cp=3, tp=2)).partition[depth % 3]
+        for rows in (np.arange(total), shard, np.flatnonzero(rng.random(total) < 0.1)):
+
+            def dense(q, k, v, rows=rows, mask=mask):
+                out = F.scaled_dot_product_attention(
+                    *(x.transpose(0, 1) for x in (q, k, v)), mask[rows], enable_gqa=True
+                )
+                return out.transpose(0, 1) * torch.tensor(rows != PADDING)[:, None, None]
+
+            inputs = [torch.randn(len(rows), heads, size), *torch.randn(2, total, groups, size)]
+            same(ForestAttention(library, forest, rows, CPU), dense, *inputs)
+
+
+def test_attention_survives_huge_scores_and_passes_a_nan_on(library):
+    attend = ForestAttention(library, build_forest([np.arange(200)]), np.arange(200), CPU)
+    q, k, v = torch.randn(3, 200, 1, 16)
+    winners = (q[:, 0] @ k[:, 0].T).masked_fill(torch.ones(200, 200).triu(1).bool(), -torch.inf).argmax(1)
+    assert torch.allclose(attend(1e6 * q, k, v), v[winners])
+    k[150] = torch.nan
+    assert attend(q, k, v).isnan().flatten(1).all(1).tolist() == [False] * 150 + [True] * 50
+
+
+@pytest.mark.parametrize("width", [6, 64, 100])
+def test_norms_gates_and_rotations(library, width):
+    x, other, weight, angles = *torch.randn(2, 200, 3, width), torch.randn(width), torch.randn(200, 1, width // 2 - 1)
+    same(
+        lambda x, w: rowwise.rms_norm(library, x, w, 0.1, True),
+        lambda x, w: F.rms_norm(x, [width], 1 + w, 0.1),
+        x,
+        weight,
+    )
+    same(lambda gate, up: rowwise.gated(library, gate, up), lambda gate, up: F.silu(gate) * up, x * x * x * 10, other)
+    tables = torch.cat([angles.cos(), angles.cos()], 2), torch.cat([-angles.sin(), angles.sin()], 2)
+    same(
+        lambda x: rowwise.rotate(library, x, *tables), lambda x: activation.rotate(x, *(t.double() for t in tables)), x
+    )
+
+
+@pytest.mark.parametrize("counts", [[0, 0], [70, 0, 1, 0], [9] * 20], ids=["idle", "uneven", "many"])
+def test_experts_with_their_adapters(library, counts):
+    shapes = [(24, 40), (3, 40), (24, 3)] * 2 + [(40, 24), (3, 24), (40, 3)]
+    inputs = [torch.randn(sum(counts), 40), *(torch.randn(len(counts), *shape) / 4 for shape in shapes)]
+    owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+
+    def fast(x, *tensors):
+        maps = (Linear(*tensors[start : start + 3]) for start in (0, 3, 6))
+        return products.experts(library, x, torch.tensor(counts), *maps, 0.5, None)
+
+    def truth(x, *tensors):
+        gate, up, down = ((tensors[at] + 0.5 * tensors[at + 2] @ tensors[at + 1])[owners] for at in (0, 3, 6))
+        return (down @ (F.silu(gate @ x[..., None]) * (up @ x[..., None])))[..., 0]
+
+    same(fast, truth, *inputs)
+
+
+def attention_form():
+    return next(entry for entry in kernel_report("cpu", "float32") if entry["operation"] == "attention")
+
+
+def test_without_a_working_compiler_torchs_kernels_are_used_and_the_report_says_why(monkeypatch):
+    assert attention_form()["form"] == "our C kernel"
+    for compiler, reason in ("no-such-cc", "no-such-cc is not installed"), ("false", "false failed"):
+        monkeypatch.setenv("CC", compiler)
+        entry = attention_form()
+        assert entry["form"] == "CPU flash attention"
+        assert reason in entry["others"]["our C kernel"]
+
+
+def test_a_processor_without_bfloat16_multiplies_in_float32(monkeypatch):
+    for has_it, form in (True, "plain"), (False, "widening to float32"):
+        monkeypatch.setattr(forms, "has_bfloat16_products", lambda has_it=has_it: has_it)
+        assert {entry["operation"]: entry["form"] for entry in kernel_report("cpu", "bfloat16")}[
+            "matrix products"
+        ] == form
