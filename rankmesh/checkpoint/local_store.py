@@ -6,15 +6,14 @@ import stat
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
 
+from rankmesh.checkpoint.disk_writes import write_chunks
 from rankmesh.checkpoint.retries import PassingError
 from rankmesh.checkpoint.store import Chunks, FileInfo, Range, Store, retried
 from rankmesh.spec.errors import CheckpointError
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 _PASSING = (errno.ESTALE, errno.ETIMEDOUT)  # of network file systems
-_WRITEBACK_BYTES = 8 << 20
 
 
 class LocalStore(Store):
@@ -155,10 +154,11 @@ class LocalStore(Store):
     def _write_new(self, path: str, chunks: Chunks) -> None:
         descriptor = self._open_new(path)
         try:
-            with open(descriptor, "wb") as stream:
-                _write_eagerly(stream, chunks)
-                stream.flush()
+            try:
+                write_chunks(descriptor, path, chunks)
                 os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
         except BaseException:
             with suppress(OSError):
                 os.unlink(path)
@@ -172,17 +172,6 @@ class LocalStore(Store):
             if tries == 1:
                 raise
             return self._open_new(path, tries - 1)
-
-
-def _write_eagerly(stream: BinaryIO, chunks: Chunks) -> None:
-    """Has the disk work while the next chunks are made. Linux would otherwise leave it all to the final sync."""
-    unsent = 0
-    for chunk in chunks:
-        unsent += stream.write(chunk)
-        if unsent >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            with suppress(OSError):
-                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            unsent = 0
 
 
 def _make_folder(folder: str) -> None:

@@ -135,9 +135,15 @@ def decode_manifest(data: bytes, url: str) -> Signed:
         raise CheckpointError(
             f"The manifest of {url} cannot be understood: {error}. If a newer rankmesh wrote it, upgrade."
         ) from None
-    if manifest.contents.base.shape.layers > _MAX_LAYERS:  # the list of its tensors is built in memory
-        raise CheckpointError(f"The manifest of {url} describes a model of more than {_MAX_LAYERS} layers.")
+    if _longest_list(manifest.contents) > _MAX_LAYERS:  # the list of its tensors is built in memory
+        raise CheckpointError(f"The manifest of {url} describes more than {_MAX_LAYERS} layers or LoRA targets.")
     return Signed(manifest, envelope.signer)
+
+
+def _longest_list(contents: Contents) -> int:
+    shape, lora = contents.base.shape, contents.lora
+    lists = [part.layers for part in (shape.delta_net, shape.experts) if part]
+    return max(shape.layers, *map(len, lists), len(lora.targets + lora.without) if lora else 0)
 
 
 def _message(body: bytes) -> bytes:

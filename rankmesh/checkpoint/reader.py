@@ -27,7 +27,7 @@ class Checkpoint:
     """A committed checkpoint with a trusted signature. Get one from `Checkpoint.open`.
 
     It can be pickled to ranks, which hold no keys: it carries the digests by which they check what they read.
-    `contents` and `read` are for the engine. They speak in its private types, and are not part of the public interface.
+    `contents`, `read` and `read_into` are for the engine. They speak in its private types, and are not public.
     """
 
     def __init__(self, url: str, signed: Signed, shards: ShardReader) -> None:
@@ -142,6 +142,10 @@ class Checkpoint:
         Pass all requests in one call: their ranges are fetched together, in batches of bounded size.
         """
         return self._tensors.shards.read(requests)
+
+    def read_into(self, requests: Sequence[tuple[str, Box, np.ndarray]]) -> None:
+        """As `read`, into arrays of the boxes' shapes."""
+        self._tensors.shards.read_into(requests)
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.url!r}, step={self.step})"

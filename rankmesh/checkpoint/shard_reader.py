@@ -1,7 +1,10 @@
 """Range reads from the files that a manifest vouches for. No byte is used before its digest has matched."""
 
 import bisect
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import TypeVar
 
 import msgspec
@@ -12,28 +15,38 @@ from rankmesh.checkpoint import layout
 from rankmesh.checkpoint.index import DIGEST_BYTES, ITEM_BYTES, IndexedTensor, Shard, StoredBox
 from rankmesh.checkpoint.manifest import FileDigest, Manifest
 from rankmesh.checkpoint.store import Range, open_store
-from rankmesh.checkpoint.tiles import is_inside, tiles
-from rankmesh.spec.boxes import Box
+from rankmesh.checkpoint.tiles import Tile, is_inside, tiles
+from rankmesh.spec.boxes import Box, Shape
 from rankmesh.spec.errors import CheckpointError
 
 T = TypeVar("T")
 
-_BATCH_BYTES = 64 << 20  # fetched at once
+_OTHER_TENSORS = "its tensors are not those that its settings call for"
+
+_BATCH_BYTES = 64 << 20  # fetched at once, while the batch before is checked
+_LOCAL_BATCH_BYTES = 8 << 20  # a disk needs no parallel requests, and a small batch stays in the cache
 _RANGE_BYTES = 8 << 20  # neighbouring tiles are joined up to this size; an object store serves ranges in parallel
 
 
-class _Piece(msgspec.Struct, frozen=True):
-    """One stored tile."""
+class _Piece(msgspec.Struct, frozen=True, gc=False):
+    """One stored tile, and the array that waits for some of it."""
 
     rank: int
     offset: int
     size: int
     digest: bytes
     name: str
-    box: Box
+    tile: Tile
+    values: np.ndarray | None
 
 
-_Batch = dict[_Piece, list[tuple[Box, np.ndarray]]]  # each tile, and the arrays that wait for it
+class _Run(msgspec.Struct):
+    """Pieces that lie end to end in one file."""
+
+    rank: int
+    start: int
+    stop: int
+    pieces: list[_Piece]
 
 
 class ShardReader:
@@ -57,28 +70,33 @@ class ShardReader:
             tensor = self._decode(index[name], IndexedTensor, layout.index_file(number))
             if problem := tensor.problem():
                 raise self._damaged(f"in the index of {name}, {problem}")
+            if tensor.shape != self._expected.get(name):
+                raise self._damaged(_OTHER_TENSORS)
             self._tensors[name] = tensor
         return self._tensors[name]
 
     def read(self, requests: Iterable[tuple[str, Box]]) -> Iterator[np.ndarray]:
-        batch: _Batch = {}
-        planned: list[np.ndarray] = []  # complete once the batch has been fetched
+        planned: list[tuple[str, Box, np.ndarray]] = []
         held = 0
         for name, box in requests:
-            tensor = self.tensor(name)
-            if not is_inside(box, tensor.shape):
-                raise CheckpointError(f"{name} in {self._url} has shape {list(tensor.shape)}, so it lacks {box}.")
-            values = np.empty(box.shape, np.float32)
-            for piece in _pieces(name, tensor.boxes, box):
-                if held >= _BATCH_BYTES:
-                    self._fill(batch)
-                    yield from planned
-                    batch, planned, held = {}, [], 0
-                batch.setdefault(piece, []).append((box, values))
-                held += piece.size
-            planned.append(values)
-        self._fill(batch)
-        yield from planned
+            self._holding(name, box)
+            planned.append((name, box, np.empty(box.shape, np.float32)))
+            held += box.size * ITEM_BYTES
+            if held >= _BATCH_BYTES:
+                self.read_into(planned)
+                yield from (values for _, _, values in planned)
+                planned, held = [], 0
+        self.read_into(planned)
+        yield from (values for _, _, values in planned)
+
+    def read_into(self, requests: Iterable[tuple[str, Box, np.ndarray]]) -> None:
+        """Fill each array with that box of that tensor. After a failure, they hold checked values and old ones."""
+        self._fill(
+            piece
+            for name, box, values in requests
+            for stored in self._holding(name, box).boxes
+            for piece in _pieces(name, stored, box, values)
+        )
 
     def check_sizes(self) -> list[Shard]:
         """Check, with one listing, that every file is there and neither cut nor extended."""
@@ -92,6 +110,10 @@ class ShardReader:
                 raise self._damaged(f"{self._path(name)} is missing")
             if sizes[name] != size:
                 raise self._damaged(f"{self._path(name)} has {sizes[name]} bytes, not {size}")
+        # A load allocates what the settings call for, which this holds to what the store really has.
+        shapes = self._expected.values()
+        if min(map(min, shapes), default=0) < 1 or ITEM_BYTES * sum(map(math.prod, shapes)) > sum(expected.values()):
+            raise self._damaged(_OTHER_TENSORS)
         return shards
 
     def check_headers(self) -> list[Shard]:
@@ -108,45 +130,55 @@ class ShardReader:
 
     def check_everything(self) -> None:
         shards = self.check_headers()
-        expected = self._manifest.contents.tensors()
         names = [name for number in range(len(self._first_names)) for name in self._index(number)]
-        if len(names) != len(expected) or {name: self.tensor(name).shape for name in names} != expected:
-            raise self._damaged("its tensors are not those that its settings call for")
+        if sorted(names) != sorted(self._expected):
+            raise self._damaged(_OTHER_TENSORS)
         boxes = [(name, stored) for name in names for stored in self.tensor(name).boxes]
         boxes.sort(key=lambda item: (item[1].rank, item[1].offset))
         ends = {shard.rank: shard.header.size for shard in shards}
-        batch: _Batch = {}
-        held = 0
         for name, stored in boxes:
             if ends.get(stored.rank) != stored.offset:
                 raise self._damaged(f"its index leaves a gap or an overlap before {name}")
             ends[stored.rank] += stored.box.size * ITEM_BYTES
-            for piece in _pieces(name, [stored], stored.box):
-                batch[piece] = []
-                held += piece.size
-                if held >= _BATCH_BYTES:
-                    self._fill(batch)
-                    batch, held = {}, 0
-        self._fill(batch)
         if ends != {shard.rank: shard.size for shard in shards}:
             raise self._damaged("a shard holds bytes that its index does not account for")
+        self._fill(piece for name, stored in boxes for piece in _pieces(name, stored, stored.box, None))
 
-    def _fill(self, batch: _Batch) -> None:
-        runs = _runs(batch)
-        ranges: list[Range] = [
-            (layout.shard_file(run[0].rank), run[0].offset, run[-1].offset + run[-1].size) for run in runs
-        ]
-        for run, (file, start, stop), data in zip(runs, ranges, self._folder.read_ranges(ranges), strict=True):
-            if data is None or len(data) != stop - start:
-                raise self._damaged(f"{self._path(file)} is {'missing' if data is None else 'cut short'}")
-            for piece in run:
-                raw = memoryview(data)[piece.offset - start :][: piece.size]
-                if blake3(raw).digest() != piece.digest:
-                    raise self._damaged(f"the values of {piece.name} in {self._path(file)} do not match their digest")
-                tile = np.frombuffer(raw, "<f4").reshape(piece.box.shape)
-                for box, values in batch[piece]:
-                    if shared := box.overlap(piece.box):
-                        values[shared.within(box).slices] = tile[shared.within(piece.box).slices]
+    @cached_property
+    def _expected(self) -> dict[str, Shape]:
+        return self._manifest.contents.tensors()
+
+    def _holding(self, name: str, box: Box) -> IndexedTensor:
+        tensor = self.tensor(name)
+        if not is_inside(box, tensor.shape):
+            raise CheckpointError(f"{name} in {self._url} has shape {list(tensor.shape)}, so it lacks {box}.")
+        return tensor
+
+    def _fill(self, pieces: Iterable[_Piece]) -> None:
+        limit = min(_BATCH_BYTES, _LOCAL_BATCH_BYTES) if self._folder.is_local else _BATCH_BYTES
+        with ThreadPoolExecutor(1) as fetcher:
+            before = None
+            for runs in map(_runs, _batches(pieces, limit)):
+                ranges: list[Range] = [(layout.shard_file(run.rank), run.start, run.stop) for run in runs]
+                fetch = fetcher.submit(self._folder.read_ranges, ranges)
+                if before:
+                    self._use(before[0], before[1].result())
+                before = runs, fetch
+            if before:
+                self._use(before[0], before[1].result())
+
+    def _use(self, runs: Sequence[_Run], replies: Sequence[bytes | None]) -> None:
+        for run, data in zip(runs, replies, strict=True):
+            path = self._path(layout.shard_file(run.rank))
+            if data is None or len(data) != run.stop - run.start:
+                raise self._damaged(f"{path} is {'missing' if data is None else 'cut short'}")
+            view = memoryview(data)
+            for piece in run.pieces:
+                first, tile = piece.offset - run.start, piece.tile
+                if blake3(view[first : first + piece.size]).digest() != piece.digest:
+                    raise self._damaged(f"the values of {piece.name} in {path} do not match their digest")
+                if piece.values is not None:
+                    piece.values[tile.in_wanted] = np.ndarray(tile.box.shape, "<f4", data, first)[tile.in_tile]
 
     def _index(self, number: int) -> dict[str, msgspec.Raw]:
         if number not in self._indexes:
@@ -174,22 +206,32 @@ class ShardReader:
         return CheckpointError(f"{self._url} is damaged or has been altered: {what}. {self._advice}")
 
 
-def _pieces(name: str, boxes: Iterable[StoredBox], wanted: Box) -> Iterator[_Piece]:
-    for stored in boxes:
-        for tile in tiles(stored.box, stored.tile, wanted):
-            offset = stored.offset + tile.elements_before * ITEM_BYTES
-            digest = stored.digests[tile.number * DIGEST_BYTES : (tile.number + 1) * DIGEST_BYTES]
-            yield _Piece(stored.rank, offset, tile.box.size * ITEM_BYTES, digest, name, tile.box)
+def _pieces(name: str, stored: StoredBox, wanted: Box, values: np.ndarray | None) -> Iterator[_Piece]:
+    for tile in tiles(stored.box, stored.tile, wanted):
+        offset = stored.offset + tile.elements_before * ITEM_BYTES
+        digest = stored.digests[tile.number * DIGEST_BYTES : (tile.number + 1) * DIGEST_BYTES]
+        yield _Piece(stored.rank, offset, tile.box.size * ITEM_BYTES, digest, name, tile, values)
 
 
-def _runs(pieces: Iterable[_Piece]) -> list[list[_Piece]]:
-    """Groups of tiles that lie end to end in one file."""
-    runs: list[list[_Piece]] = []
+def _batches(pieces: Iterable[_Piece], limit: int) -> Iterator[list[_Piece]]:
+    batch, held = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        held += piece.size
+        if held >= limit:
+            yield batch
+            batch, held = [], 0
+    if batch:
+        yield batch
+
+
+def _runs(pieces: Iterable[_Piece]) -> list[_Run]:
+    """A tile that several arrays wait for is fetched once."""
+    runs: list[_Run] = []
     for piece in sorted(pieces, key=lambda piece: (piece.rank, piece.offset)):
-        last = runs[-1][-1] if runs else None
-        follows = last is not None and (last.rank, last.offset + last.size) == (piece.rank, piece.offset)
-        if follows and piece.offset - runs[-1][0].offset < _RANGE_BYTES:
-            runs[-1].append(piece)
-        else:
-            runs.append([piece])
+        run = runs[-1] if runs else None
+        if run is None or run.rank != piece.rank or piece.offset > min(run.stop, run.start + _RANGE_BYTES):
+            runs.append(run := _Run(piece.rank, piece.offset, piece.offset, []))
+        run.stop = max(run.stop, piece.offset + piece.size)
+        run.pieces.append(piece)
     return runs

@@ -15,10 +15,12 @@ LARGEST_TILE = 1 << 18
 _TILES_A_BOX = 256
 
 
-class Tile(msgspec.Struct, frozen=True):
+class Tile(msgspec.Struct, frozen=True, gc=False):
     box: Box  # in the whole tensor
     number: int  # among the tiles of its box, in row-major order
     elements_before: int  # in the tiles with lower numbers
+    in_tile: tuple[slice, ...]  # the part of it that is wanted
+    in_wanted: tuple[slice, ...]  # the same part, counted from the corner of the wanted box
 
 
 def tile_shape(shape: Shape) -> Shape:
@@ -42,25 +44,31 @@ def tile_count(shape: Shape, tile: Shape) -> int:
 
 def tiles(box: Box, tile: Shape, wanted: Box | None = None) -> Iterator[Tile]:
     """The tiles of `box` that overlap `wanted`, or all of them, in storage order. The last of an axis may be short."""
-    overlap = box if wanted is None else box.overlap(wanted)
-    if overlap is None:
+    wanted = wanted or box
+    if box.overlap(wanted) is None:
         return
-    if tile == box.shape:
-        yield Tile(box, 0, 0)
-        return
-    inner = overlap.within(box)
-    spans = [range(a // edge, -(-b // edge)) for a, b, edge in zip(inner.start, inner.stop, tile, strict=True)]
+    axes = list(map(_steps, box.start, box.shape, tile, wanted.start, wanted.stop))
+    counts = [-(-length // edge) for length, edge in zip(box.shape, tile, strict=True)]
     elements_after = [math.prod(box.shape[axis + 1 :]) for axis in range(len(tile))]
-    for place in itertools.product(*spans):
-        start, shape = [], []
+    for steps in itertools.product(*axes):
+        place, start, shape, in_tile, in_wanted = zip(*steps, strict=True)
         number, before, thickness = 0, 0, 1
-        for index, corner, length, edge, after in zip(place, box.start, box.shape, tile, elements_after, strict=True):
-            start.append(corner + index * edge)
-            shape.append(min(edge, length - index * edge))
-            number = number * -(-length // edge) + index
-            before += thickness * index * edge * after
-            thickness *= shape[-1]
-        yield Tile(Box(tuple(start), tuple(shape)), number, before)
+        for axis, index in enumerate(place):
+            number = number * counts[axis] + index
+            before += thickness * index * tile[axis] * elements_after[axis]
+            thickness *= shape[axis]
+        yield Tile(Box(start, shape), number, before, in_tile, in_wanted)
+
+
+def _steps(corner: int, length: int, edge: int, first: int, stop: int) -> list[tuple[int, int, int, slice, slice]]:
+    """On one axis, for each tile that overlaps `first` to `stop`: its index, start and length, and that overlap."""
+    steps = []
+    for index in range(max(first - corner, 0) // edge, -(-min(stop - corner, length) // edge)):
+        start = corner + index * edge
+        end = min(start + edge, corner + length)
+        low, high = max(start, first), min(end, stop)
+        steps.append((index, start, end - start, slice(low - start, high - start), slice(low - first, high - first)))
+    return steps
 
 
 def is_inside(box: Box, shape: Shape) -> bool:

@@ -3,24 +3,33 @@
 import os
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 
 import msgspec
 import numpy as np
 from blake3 import blake3
 
 from rankmesh.checkpoint import keys, layout
-from rankmesh.checkpoint.commit import already_there, blaming_a_rival, is_open, open_attempt, refuse_hiding
+from rankmesh.checkpoint.commit import (
+    already_there,
+    blaming_a_rival,
+    clear_unless_committed,
+    is_open,
+    open_attempt,
+    refuse_hiding,
+)
+from rankmesh.checkpoint.disk_writes import ALIGNMENT, CHUNKS_HELD, aligned_bytes
 from rankmesh.checkpoint.index import DTYPE, ITEM_BYTES, Shard, StoredBox
 from rankmesh.checkpoint.manifest import FileDigest
 from rankmesh.checkpoint.store import Store, Url, open_store
-from rankmesh.checkpoint.tensor_file import encode_header, raw_bytes
+from rankmesh.checkpoint.tensor_file import encode_header
 from rankmesh.checkpoint.tiles import LARGEST_TILE, tile_shape
 from rankmesh.spec.boxes import Box, Part, Shape
 from rankmesh.spec.errors import CheckpointError
 
-_CHUNK_ELEMENTS = LARGEST_TILE  # small enough to stay in the cache from the copy to the write
+_CHUNK_BYTES = 8 << 20
 
 
 class Attempt(msgspec.Struct, frozen=True):
@@ -53,8 +62,16 @@ def begin_save(url: Url) -> Attempt:
     if not store.is_local:
         keys.remind_to_keep(key)
     attempt = Attempt(store.url, uuid.uuid4().hex, makes_folder=store.is_local and not os.path.exists(store.url))
-    with blaming_a_rival(store.url):
-        open_attempt(store, attempt.id)
+    try:
+        with blaming_a_rival(store.url):
+            open_attempt(store, attempt.id)
+    except CheckpointError:
+        store.retry_seconds = 0
+        with suppress(CheckpointError):
+            clear_unless_committed(store, attempt.id)
+        if attempt.makes_folder:
+            store.remove_if_empty()
+        raise
     return attempt
 
 
@@ -101,21 +118,24 @@ def _entries(part: Part) -> Iterator[tuple[str, Shape]]:
     return zip((f"{part.name}[{','.join(place)}]" for place in product(*spans)), product(*lengths), strict=True)
 
 
-def _chunks(header: bytes, parts: Sequence[Part], digests: list[bytes]) -> Iterator[bytes | memoryview]:
-    """The shard's bytes. It sets `digests` to those of each part's tiles, as they go by."""
+def _chunks(header: bytes, parts: Sequence[Part], digests: list[bytes]) -> Iterator[memoryview]:
+    """The shard's bytes, in aligned chunks. It sets `digests` to those of each part's tiles, as they go by."""
     digests.clear()
-    yield header
-    chunk, filled = np.empty(_CHUNK_ELEMENTS, "<f4"), 0
+    size = max(len(header), _CHUNK_BYTES + LARGEST_TILE * ITEM_BYTES)
+    buffers = cycle(aligned_bytes(size) for _ in range(CHUNKS_HELD + 1))
+    chunk, filled = next(buffers), len(header)
+    chunk.data[:filled] = header
     for part in parts:
         of_part = []
         for place in product(*_cuts(part.box)):
+            if filled >= _CHUNK_BYTES:
+                rest = chunk[filled - filled % ALIGNMENT : filled]
+                yield chunk.data[: filled - len(rest)]
+                chunk, filled = next(buffers), len(rest)
+                chunk[:filled] = rest
             tile = part.values[place]
-            if filled + tile.size > len(chunk):
-                yield raw_bytes(chunk[:filled], DTYPE)
-                chunk, filled = np.empty(_CHUNK_ELEMENTS, "<f4"), 0
-            stored = chunk[filled : filled + tile.size]
-            stored.reshape(tile.shape)[...] = tile
-            of_part.append(blake3(stored.view(np.uint8).data).digest())
-            filled += tile.size
+            np.ndarray(tile.shape, "<f4", chunk, filled)[...] = tile
+            start, filled = filled, filled + tile.size * ITEM_BYTES
+            of_part.append(blake3(chunk.data[start:filled]).digest())
         digests.append(b"".join(of_part))
-    yield raw_bytes(chunk[:filled], DTYPE)
+    yield chunk.data[:filled]

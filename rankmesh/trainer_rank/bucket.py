@@ -13,8 +13,9 @@ from torch import Tensor
 from rankmesh.spec.boxes import Box, Part
 from rankmesh.spec.placement import Placement
 from rankmesh.spec.shape import EMBEDDING
+from rankmesh.trainer_rank.allocation import flat_zeros
 from rankmesh.trainer_rank.parallel.group import Group
-from rankmesh.trainer_rank.sources import Source, as_tensor
+from rankmesh.trainer_rank.sources import Source, read_into
 
 _ALIGNMENT = 64  # elements; matrix kernels are faster on aligned weights, and round by alignment
 _FEWEST_BUCKETS = 4  # of one set of ranks, so that most are summed before the backward pass ends
@@ -37,10 +38,10 @@ class Bucket:
         sizes = [_aligned(math.prod(placement.shape), _ALIGNMENT) for placement in placements]
         length = _aligned(sum(sizes), _ALIGNMENT * group.size) // group.size
         span = range(group.index * length, (group.index + 1) * length)
-        self.values = torch.zeros(length * group.size, dtype=dtype, device=device)
+        self.values = flat_zeros(length * group.size, dtype, device)
         self.master = self.values[span.start : span.stop].float()  # a view, where the values are float32 themselves
         self.moments: tuple[Tensor, Tensor] | None = None
-        self._gradient = torch.zeros_like(self.values, dtype=torch.float32) if trainable else None
+        self._gradient = flat_zeros(len(self.values), torch.float32, device) if trainable else None
         self._summed: Tensor | None = None
         self._summing: Callable[[], Tensor] | None = None
         self.parameters: dict[str, Tensor] = {}
@@ -58,9 +59,7 @@ class Bucket:
 
     def fill(self, span: Tensor, source: Source, group_name: str) -> None:
         """Read this rank's own boxes, and no others, into a tensor of the span's length."""
-        values = source.read([(f"{group_name}/{name}", box) for name, box, _ in self._owned])
-        for owned, array in zip(self._owned, values, strict=True):
-            span[owned.place].copy_(as_tensor(array).view(-1))
+        read_into(source, [(f"{group_name}/{name}", box, span[place]) for name, box, place in self._owned])
 
     def parts(self, span: Tensor, names: Collection[str]) -> list[Part]:
         """Copies, in host memory, of the own boxes of a tensor of the span's length."""

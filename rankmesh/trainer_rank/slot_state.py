@@ -12,6 +12,7 @@ from rankmesh.spec.boxes import Part
 from rankmesh.spec.lora import Lora
 from rankmesh.spec.placement import Placement
 from rankmesh.spec.results import OptimResult
+from rankmesh.trainer_rank.allocation import flat_zeros
 from rankmesh.trainer_rank.bucket import Bucket, in_buckets
 from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.sources import Source
@@ -88,7 +89,8 @@ class SlotState:
 
 def _moments(bucket: Bucket) -> tuple[torch.Tensor, torch.Tensor]:
     if bucket.moments is None:
-        bucket.moments = torch.zeros_like(bucket.master), torch.zeros_like(bucket.master)
+        mean, square = (flat_zeros(len(bucket.master), torch.float32, bucket.master.device) for _ in MOMENTS)
+        bucket.moments = mean, square
     return bucket.moments
 
 

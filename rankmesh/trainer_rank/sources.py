@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rankmesh.checkpoint.model_folder import ModelFolder
+from rankmesh.checkpoint.reader import Checkpoint
 from rankmesh.spec.boxes import Box, Shape
 from rankmesh.spec.errors import ConfigError
 
@@ -44,6 +45,15 @@ class SeededAdapter(msgspec.Struct, frozen=True):
                 shape = self.tensors[name]
                 uniform = np.random.default_rng([self.seed, *name.encode()]).random(shape, np.float32)
                 yield (2 * uniform[box.slices] - 1) * np.float32(shape[-1] ** -0.5)
+
+
+def read_into(source: Source, requests: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
+    """Fill each flat float32 tensor with that box. From a checkpoint to host memory, nothing is copied in between."""
+    if isinstance(source, Checkpoint) and all(flat.is_cpu for _, _, flat in requests):
+        source.read_into([(name, box, flat.view(box.shape).numpy()) for name, box, flat in requests])
+    else:
+        for (_, _, flat), values in zip(requests, source.read([request[:2] for request in requests]), strict=True):
+            flat.copy_(as_tensor(values).view(-1))
 
 
 def check_unchanged(folder: ModelFolder) -> None:

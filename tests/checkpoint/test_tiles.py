@@ -57,7 +57,11 @@ def test_tiles_lie_end_to_end_and_are_found_from_any_overlapping_box():
         assert [tile.number for tile in every] == list(range(tile_count(box.shape, edge)))
         assert [tile.elements_before for tile in every] == [0, *np.cumsum([tile.box.size for tile in every])[:-1]]
         assert coverage_problem(box.shape, [tile.box.within(box) for tile in every]) is None
-        assert list(tiles(box, edge, wanted)) == [tile for tile in every if tile.box.overlap(wanted)]
+        touched = [tile for tile in every if tile.box.overlap(wanted)]
+        for got, tile in zip(tiles(box, edge, wanted), touched, strict=True):
+            assert (got.box, got.number, got.elements_before) == (tile.box, tile.number, tile.elements_before)
+            shared = tile.box.overlap(wanted)
+            assert (got.in_tile, got.in_wanted) == (shared.within(tile.box).slices, shared.within(wanted).slices)
 
 
 @pytest.mark.parametrize("shape", [(4096, 4096), (151936, 4096), (3584, 18944)])
