@@ -1,7 +1,10 @@
 import uuid
+from types import SimpleNamespace
 
 import fsspec
 import pytest
+
+from rankmesh.checkpoint import retries
 
 
 @pytest.fixture(params=["local", "memory"])
@@ -19,3 +22,11 @@ def url(request, tmp_path):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("RANKMESH_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    """The pauses between retries. They move the retries' own clock, and take no time."""
+    pauses = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses)))
+    return pauses

@@ -1,5 +1,3 @@
-import errno
-import os
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +14,7 @@ from rankmesh.checkpoint.remote_store import RemoteStore
 from rankmesh.checkpoint.store import open_store
 from rankmesh.checkpoint.writer import begin_save, write_shard
 from rankmesh.spec.boxes import Box, Part
-from tests.checkpoint.saves import assert_holds, deal, files_in, make_contents, make_values, save, write_all
+from tests.checkpoint.saves import assert_holds, deal, make_contents, make_values, save, write_all
 
 CONTENTS = make_contents()
 VALUES = make_values(CONTENTS)
@@ -129,35 +127,6 @@ def test_a_commit_that_arrives_after_its_timeout_finds_its_shards(monkeypatch, t
     abandon(attempt)
     real(*delayed[0])
     assert_holds(Checkpoint.open(url), VALUES)
-
-
-def test_a_disk_that_fills_at_any_point_leaves_a_whole_checkpoint_or_nothing(monkeypatch, tmp_path):
-    def save_with_syncs(folder, allowed):
-        budget = iter(range(allowed))
-
-        def fsync(_):
-            if next(budget, None) is None:
-                raise OSError(errno.ENOSPC, "No space left on device")
-
-        attempt = begin_save(folder)
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "fsync", fsync)
-            try:
-                receipts = [write_shard(attempt, rank, parts) for rank, parts in enumerate(deal(VALUES))]
-                return finalize(attempt, CONTENTS, receipts)
-            except CheckpointError as error:
-                assert "Free some space" in str(error)
-                abandon(attempt)
-
-    for allowed in range(100):
-        folder = tmp_path / str(allowed)
-        if save_with_syncs(folder, allowed):
-            break
-        if not (folder / "manifest.json").exists():
-            assert files_in(folder) == [] or [path for path in files_in(folder) if path.name == "fence"]
-            save(folder)
-        assert_holds(Checkpoint.open(folder), VALUES)
-    assert 5 < allowed < 99
 
 
 def test_extra_comes_back_as_it_was_checked(url):

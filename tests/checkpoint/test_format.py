@@ -3,7 +3,9 @@
 import base64
 import itertools
 import json
+import random
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,8 @@ from safetensors.numpy import load_file
 
 from rankmesh import Checkpoint, CheckpointError
 from rankmesh.checkpoint import keys
-from tests.checkpoint.saves import assert_holds, make_contents, save
+from rankmesh.spec.boxes import Box
+from tests.checkpoint.saves import assert_holds, files_in, make_contents, save
 
 FIXTURE = Path(__file__).parent / "version-1"
 
@@ -79,6 +82,19 @@ def test_a_version_1_checkpoint_still_opens(monkeypatch):
     np.testing.assert_equal(read_as_documented(FIXTURE / "step-000003"), expected)
 
 
+def test_a_version_1_checkpoint_with_stacked_experts_several_indexes_and_small_tiles_still_opens(monkeypatch):
+    monkeypatch.setenv("RANKMESH_TRUSTED_KEYS", (FIXTURE / "experts/public-key").read_text())
+    checkpoint = Checkpoint.open(FIXTURE / "experts")
+    checkpoint.verify()
+    stack = "weights/model.layers.0.mlp.experts.*.up_proj"
+    expected = {
+        f"{stack}.lora_A.weight": np.arange(48, dtype="f4").reshape(3, 2, 8),
+        f"{stack}.lora_B.weight": np.arange(30, dtype="f4").reshape(3, 5, 2),
+    }
+    assert_holds(checkpoint, expected)
+    np.testing.assert_equal(read_as_documented(FIXTURE / "experts/step-000007"), expected)
+
+
 def test_a_newer_format_is_refused_by_name(tmp_path):
     (tmp_path / "manifest.json").write_text('{"format": "rankmesh-checkpoint", "version": 2, "signers": []}')
     with pytest.raises(CheckpointError, match=r"format version 2.* Upgrade"):
@@ -112,6 +128,13 @@ def folder(tmp_path):
     ("change", "words"),
     [
         (lambda manifest: manifest.update(attempt="../../other"), r"\$.attempt"),
+        (lambda manifest: manifest.update(attempt="/etc"), r"\$.attempt"),
+        (lambda manifest: manifest.update(attempt=manifest["attempt"] + "\n"), r"\$.attempt"),
+        (lambda manifest: manifest.update(attempt="s3://bucket/" + "0" * 32), r"\$.attempt"),
+        (lambda manifest: manifest["shard_list"].update(size=-1), "size"),
+        (lambda manifest: manifest["indexes"].extend(manifest["indexes"] * 1000), "index-00001.json is missing"),
+        (lambda manifest: manifest["contents"]["lora"].update(targets=["q_proj"] * 10**5), "LoRA targets"),
+        (lambda manifest: manifest["contents"].update(extra={"a": "x" * (8 << 20)}), "larger than"),
         (lambda manifest: manifest["indexes"][0]["file"].update(size=1 << 40), "size"),
         (lambda manifest: manifest["contents"]["base"]["shape"].update(layers=10**12), "layers"),
         (lambda manifest: manifest["contents"].update(updates=0), "not those that its settings call for"),
@@ -121,6 +144,40 @@ def test_a_signed_manifest_is_still_checked(folder, change, words):
     sign_again(folder, change_manifest=change)
     with pytest.raises(CheckpointError, match=words):
         Checkpoint.open(folder).verify()
+
+
+@pytest.mark.parametrize("rank", [10**12, 10**400, 0, -1], ids=["huge", "absurd", "zero", "negative"])
+def test_settings_that_the_files_cannot_back_are_refused_before_anything_is_allocated(folder, rank):
+    sign_again(folder, lambda manifest: manifest["contents"]["lora"].update(rank=rank))
+    with pytest.raises(CheckpointError, match="not those that its settings call for"):
+        Checkpoint.open(folder)
+
+
+def leaves(value):
+    """Each place in a JSON document, as its container and key."""
+    for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from leaves(value[key])
+
+
+def test_no_signed_value_in_any_place_gives_another_error_than_ours(folder):
+    rng, original = random.Random(0), {path: path.read_bytes() for path in files_in(folder)}
+    hostile = [None, -1, 0, 1, 1 << 40, 10**30, 1e300, "", "../../x", [], [[]], [1 << 40] * 2, {}, True]
+
+    def spoil(document):
+        container, key = rng.choice(list(leaves(document)))
+        container[key] = rng.choice(hostile)
+
+    for _ in range(600):
+        sign_again(folder, **{rng.choice(["change_manifest", "change_tensor"]): spoil})
+        with suppress(CheckpointError):
+            checkpoint = Checkpoint.open(folder)
+            requests = [(name, Box.whole(shape)) for name, shape in checkpoint.contents.tensors().items()]
+            for (name, _), values in zip(requests, checkpoint.read(requests), strict=True):
+                assert (values.ravel() % 100).tolist() == list(range(16)), name
+            checkpoint.verify()
+        for path, data in original.items():
+            path.write_bytes(data)
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from rankmesh import Checkpoint, CheckpointError, CheckpointNotFound
-from rankmesh.checkpoint import index, shard_reader
+from rankmesh.checkpoint import index, shard_reader, tiles
 from rankmesh.checkpoint.finalize import finalize
 from rankmesh.checkpoint.local_store import LocalStore
+from rankmesh.checkpoint.manifest import decode_manifest
 from rankmesh.checkpoint.source import open_source
 from rankmesh.spec.boxes import Box, Part
 from tests.checkpoint.saves import (
@@ -86,7 +87,7 @@ def test_requests_for_what_is_not_there_are_refused(url):
 def damage(rng, path, others):
     data = path.read_bytes()
     position = int(rng.integers(len(data)))
-    match rng.integers(7):
+    match rng.integers(9):
         case 0:
             path.unlink()
         case 1:
@@ -97,18 +98,28 @@ def damage(rng, path, others):
             path.write_bytes(data[:position] + b" " + data[position:])
         case 4:
             path.write_bytes(rng.choice([other for other in others if other.read_bytes() != data]).read_bytes())
+        case 5:  # a block is lost, as by a disk
+            path.write_bytes(data[:position] + bytes(len(data[position:][:512])) + data[position + 512 :])
+        case 6:  # blocks change places
+            path.write_bytes(
+                data[:position] + data[position + 64 :][:64] + data[position:][:64] + data[position + 128 :]
+            )
         case _:
             flip(path, position, int(rng.integers(8)))
+    if path.exists() and path.read_bytes() == data:
+        damage(rng, path, others)
 
 
-def test_any_change_to_any_file_is_refused_by_a_load_and_by_verify(tmp_path):
+def test_any_change_to_any_file_is_refused_by_a_load_and_by_verify(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiles, "_SMALLEST_TARGET", 4)
+    monkeypatch.setattr(index, "_INDEX_BYTES", 4000)
     values = save(tmp_path / "a")
     save(tmp_path / "b", seed=1)
     rng, others = np.random.default_rng(0), files_in(tmp_path)
-    assert len(files_in(tmp_path / "a")) == 5
+    assert len(files_in(tmp_path / "a")) > 5
     for path in files_in(tmp_path / "a"):
         original = path.read_bytes()
-        for _ in range(80):
+        for _ in range(100):
             damage(rng, path, others)
             with pytest.raises(CheckpointError):
                 assert_holds(open_source(tmp_path / "a", model_shape()), values)
@@ -116,6 +127,36 @@ def test_any_change_to_any_file_is_refused_by_a_load_and_by_verify(tmp_path):
                 Checkpoint.open(tmp_path / "a").verify()
             path.write_bytes(original)
     assert_holds(open_source(tmp_path / "a", model_shape()), values)
+
+
+def test_a_change_to_any_byte_of_the_manifest_is_refused(tmp_path):
+    save(tmp_path)
+    data, rng = (tmp_path / "manifest.json").read_bytes(), np.random.default_rng(0)
+    for position, byte in enumerate(data):
+        for changed in (bytes([byte ^ 1 << rng.integers(8)]), b""):
+            with pytest.raises(CheckpointError):
+                decode_manifest(data[:position] + changed + data[position + 1 :], "url")
+
+
+def test_shards_of_one_size_cannot_change_places(tmp_path):
+    contents = make_contents(updates=0)
+    values = make_values(contents)
+    rows = [(name, whole, len(whole) // 2) for name, whole in values.items()]
+    halves = [
+        [
+            Part(name, box := Box((rank * half, 0), (half, whole.shape[1])), whole[box.slices])
+            for name, whole, half in rows
+        ]
+        for rank in (0, 1)
+    ]
+    attempt, receipts = write_all(tmp_path, halves)
+    finalize(attempt, contents, receipts)
+    first, second = sorted(tmp_path.rglob("rank-*"))
+    assert first.stat().st_size == second.stat().st_size
+    for source, target in [(first, tmp_path / "x"), (second, first), (tmp_path / "x", second)]:
+        source.rename(target)
+    with pytest.raises(CheckpointError, match="do not match their digest"):
+        assert_holds(Checkpoint.open(tmp_path), values)
 
 
 @pytest.mark.parametrize(
@@ -134,12 +175,13 @@ def test_damage_after_opening_is_caught_by_the_read(tmp_path, change, words):
         assert_holds(checkpoint, values)
 
 
-def test_a_run_opens_at_its_highest_signed_step_and_passes_over_the_rest(url):
+def test_a_run_opens_at_its_highest_signed_step_and_passes_over_the_rest(url, caplog):
     for name, step in [("step-9", 9), ("final", 10), ("step-000002", 2)]:
         save(f"{url}/{name}", make_contents(step))
     write_all(f"{url}/step-000011", deal(make_values(make_contents())))
-    checkpoint = Checkpoint.open(url)
-    assert (checkpoint.url, checkpoint.step) == (f"{url}/final", 10)
+    for checkpoint in (Checkpoint.open(url), open_source(url, model_shape())):
+        assert (checkpoint.url, checkpoint.step) == (f"{url}/final", 10)
+    assert f"passing over a later one. {url}/step-000011 has no manifest" in caplog.text
 
 
 def test_renamed_copies_old_damage_and_other_files_do_not_disturb_a_run(tmp_path):

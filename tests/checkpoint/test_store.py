@@ -1,16 +1,23 @@
 import errno
+import fcntl
+import importlib
+import itertools
 import os
 import pickle
+import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from rankmesh import CheckpointError, ConfigError
-from rankmesh.checkpoint.store import open_store
+from rankmesh import Checkpoint, CheckpointError, ConfigError
+from rankmesh.checkpoint.disk_writes import ALIGNMENT, CHUNKS_HELD, aligned_bytes
+from rankmesh.checkpoint.store import check_store, open_store
+from tests.checkpoint.saves import assert_holds, save
 
 
 def test_files_are_written_listed_read_and_removed(url):
@@ -88,17 +95,72 @@ def test_a_new_file_and_every_new_folder_above_it_are_synced(monkeypatch, tmp_pa
 def test_every_spelling_of_a_local_folder_becomes_one_absolute_path(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    for spelling in ("r [1]", "./r [1]/", "~/r [1]", Path("r [1]"), f"file://{tmp_path}/r [1]"):
+    for spelling in (
+        "r [1]",
+        "./r [1]/",
+        "~/r [1]",
+        Path("r [1]"),
+        f"file://{tmp_path}/r [1]",
+        f"file:{tmp_path}/r [1]",
+    ):
         assert open_store(spelling).url == str(tmp_path / "r [1]")
 
 
-def test_a_chained_url_works(tmp_path):
-    store = open_store(f"simplecache::memory://{tmp_path.name}/a").child("b")
-    store.write("c", b"x")
-    assert open_store(f"memory://{tmp_path.name}/a/b").read("c") == b"x"
+@pytest.mark.parametrize("chain", ["simplecache::{}/a", "dir::{}/a", "dir://a::{}", "filecache::dir://a/::{}/"])
+def test_a_chained_url_keeps_the_guarantees_of_the_store_at_its_end(url, chain, caplog):
+    store = open_store(chain.format(url))
+    assert store.url == f"{url}/a"
+    assert ("is not used" in caplog.text) == ("cache" in chain)
+    assert [store.create("c", b"1"), store.create("c", b"2"), store.read("c")] == [True, False, b"1"]
+    open_store(url).remove("a/c")
+    assert store.read("c") is None
 
 
-@pytest.mark.parametrize("bad", ["", None, 3, Path("memory://bucket/run")])
+def test_a_run_in_an_archive_can_be_loaded_and_not_written(tmp_path):
+    values = save(tmp_path / "run/step-3")
+    archive = shutil.make_archive(tmp_path / "archive", "zip", tmp_path, "run")
+    assert_holds(Checkpoint.open(f"zip://run::file://{archive}"), values)
+    with pytest.raises(CheckpointError, match="can only be read"):
+        save(f"zip://run/step-4::file://{archive}")
+
+
+def test_a_check_leaves_the_folders_as_they_were(tmp_path):
+    (tmp_path / "empty").mkdir()
+    for name in ("empty", "empty/new/run"):
+        assert check_store(tmp_path / name) == (str(tmp_path / name), True, True)
+    assert list(tmp_path.rglob("*")) == [tmp_path / "empty"]
+
+
+def test_a_check_finds_a_store_that_ignores_create_if_absent(monkeypatch, tmp_path, caplog):
+    real = MemoryFileSystem.pipe_file
+    monkeypatch.setattr(MemoryFileSystem, "pipe_file", lambda fs, path, data, mode: real(fs, path, data))
+    assert not check_store(f"memory://{tmp_path.name}").creates_exclusively
+    assert "ignores create-if-absent" in caplog.text
+
+
+@pytest.mark.parametrize("direct", ["taken", "refused", "cut short"])
+def test_aligned_and_other_chunks_arrive_in_order_from_reused_buffers(tmp_path, monkeypatch, direct):
+    rng, real = np.random.default_rng(0), os.pwrite
+    sizes = [ALIGNMENT * count + rest for count, rest in [(2, 0)] * 5 + [(0, 8), (1, 0), (1, -8), (0, 0), (1, 0)] * 3]
+    pieces = [rng.bytes(size) for size in sizes]
+
+    def pwrite(descriptor, data, offset):
+        if direct == "refused" and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(descriptor, data[:50_000] if direct == "cut short" else data, offset)
+
+    def chunks():
+        buffers = [aligned_bytes(2 * ALIGNMENT).data for _ in range(CHUNKS_HELD + 1)]
+        for piece, buffer in zip(pieces, itertools.cycle(buffers)):
+            buffer[: len(piece)] = piece
+            yield buffer[: len(piece)]
+
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    open_store(tmp_path).write_stream("a", chunks())
+    assert (tmp_path / "a").read_bytes() == b"".join(pieces)
+
+
+@pytest.mark.parametrize("bad", ["", None, 3, Path("memory://bucket/run"), Path("dir::s3://bucket"), "s3://"])
 def test_what_is_no_url_is_refused(bad):
     with pytest.raises(ConfigError, match="URL"):
         open_store(bad)
@@ -110,10 +172,14 @@ def test_a_file_is_not_taken_for_an_empty_folder(url):
         open_store(f"{url}/file").entries()
 
 
-def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gcsfs", None)
-    with pytest.raises(CheckpointError, match=r"rankmesh\[gcs\]"):
-        open_store("gs://bucket/run")
+@pytest.mark.parametrize(
+    ("protocol", "package", "extra"), [("s3", "s3fs", "s3"), ("gs", "gcsfs", "gcs"), ("abfs", "adlfs", "azure")]
+)
+def test_a_missing_extra_is_named(monkeypatch, protocol, package, extra):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(importlib.import_module("fsspec.registry")._registry, protocol, raising=False)
+    with pytest.raises(CheckpointError, match=rf"rankmesh\[{extra}\]"):
+        open_store(f"{protocol}://bucket/run")
 
 
 def test_an_unknown_protocol_is_named():

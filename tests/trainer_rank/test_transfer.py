@@ -66,10 +66,11 @@ def test_a_step_is_not_saved_where_a_checkpoint_above_would_hide_it(rank, tmp_pa
         slot.save(tmp_path / "step-000001")
 
 
-def test_a_checkpoint_of_another_base_model_is_refused(rank, tmp_path):
-    rank.lora("policy").save(tmp_path / "checkpoint")
+def test_a_checkpoint_of_another_base_model_under_the_same_name_is_refused(tmp_path):
+    with rm.TrainerRank(save_tiny_model(tmp_path / "model")) as rank:
+        rank.lora("policy").save(tmp_path / "checkpoint")
     with (
-        rm.TrainerRank(save_tiny_model(tmp_path / "other", seed=1)) as other,
+        rm.TrainerRank(save_tiny_model(tmp_path / "model", seed=1)) as other,
         pytest.raises(rm.CheckpointError, match="another base model"),
     ):
         other.load(tmp_path / "checkpoint")

@@ -1,0 +1,129 @@
+"""One contract for every object store, through its real client: MinIO, Azurite, and a stand-in for Google's."""
+
+import base64
+import gc
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from fsspec.config import conf
+
+from rankmesh import Checkpoint, CheckpointError, CheckpointNotFound, ConfigError
+from rankmesh.checkpoint import remote_store
+from rankmesh.checkpoint.commit import delete_checkpoint
+from rankmesh.checkpoint.finalize import finalize
+from rankmesh.checkpoint.store import check_store, open_store
+from tests.checkpoint import test_store
+from tests.checkpoint.saves import assert_holds, deal, make_contents, make_values, save, write_all
+from tests.checkpoint.servers import azure_connection, azurite, google_stand_in
+from tests.minio import BUCKET, minio  # noqa: F401
+
+
+@pytest.fixture(scope="module", params=["s3", "gs", "az"])
+def cloud(request):
+    """Its `protocol`, and `lock_out(patch)`, which makes the credentials wrong."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "s3":
+            request.getfixturevalue("minio")
+            wrong = {"key": "rankmesh", "secret": "mistyped"}
+            yield SimpleNamespace(protocol="s3", lock_out=lambda patch: patch.setitem(conf, "s3", wrong))
+        elif request.param == "gs":
+            with google_stand_in(patch) as server:
+                yield SimpleNamespace(protocol="gs", lock_out=lambda patch: patch.setattr(server, "refusing", True))
+        else:
+            with azurite(patch) as port:
+                wrong = {"connection_string": azure_connection(port, base64.b64encode(bytes(32)).decode())}
+                yield SimpleNamespace(protocol="az", lock_out=lambda patch: patch.setitem(conf, "abfs", wrong))
+
+
+@pytest.fixture
+def url(cloud):
+    return f"{cloud.protocol}://{BUCKET}/{uuid.uuid4().hex[:12]}"
+
+
+test_files = test_store.test_files_are_written_listed_read_and_removed
+test_racing_creates = test_store.test_exactly_one_of_several_racing_creates_wins
+test_a_file_is_no_folder = test_store.test_a_file_is_not_taken_for_an_empty_folder
+
+
+def test_a_run_is_saved_resumed_verified_and_deleted(url):
+    with pytest.raises(CheckpointNotFound):
+        Checkpoint.open(url)
+    assert check_store(url) == (url, True, True)
+    values = save(f"{url}/step-10/", make_contents(10, lora=None, hidden=256, intermediate=300), seed=1)
+    attempt, receipts = write_all(f"{url}/step-1", deal(make_values(make_contents())))  # a prefix of the other's name
+    finalize(attempt, make_contents(1), receipts)
+    checkpoint = Checkpoint.open(url)
+    assert checkpoint.url == f"{url}/step-10"
+    assert_holds(checkpoint, values)
+    checkpoint.verify()
+    delete_checkpoint(open_store(attempt.url), attempt.id)
+    files = open_store(url).tree()
+    assert {name.partition("/")[0] for name in files} == {"step-10"}
+    assert sum(size for name, (size, _) in files.items() if "/shards/" in name) == checkpoint.size_bytes
+    assert all(abs(modified - time.time()) < 600 for _, modified in files.values())
+
+
+def test_of_racing_saves_one_wins_and_the_others_leave_nothing(url):
+    contents = make_contents()
+    saves = [write_all(url, deal(make_values(contents, seed))) for seed in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        futures = [pool.submit(finalize, attempt, contents, receipts) for attempt, receipts in saves]
+    [winner] = [seed for seed, future in enumerate(futures) if future.exception() is None]
+    assert all("already holds" in str(future.exception()) for future in futures if future.exception())
+    assert_holds(Checkpoint.open(url), make_values(contents, winner))
+    assert list(open_store(f"{url}/shards").entries()) == [saves[winner][0].id]
+
+
+@pytest.mark.parametrize("size", [10, 6 << 20])
+def test_a_stream_arrives_whole_or_not_at_all(url, size, monkeypatch):
+    monkeypatch.setattr(remote_store, "_BLOCK_BYTES", 5 << 20)
+    monkeypatch.setitem(conf, "s3", {"default_block_size": 5 << 20})
+    store, data = open_store(url), bytes(range(251)) * (size // 251 + 1)
+
+    def chunks():
+        yield data
+        raise OSError("the source failed")
+
+    with pytest.raises(CheckpointError, match="the source failed"):
+        store.write_stream("a", chunks())
+    gc.collect()
+    assert store.entries() == {}
+    store.write_stream("a", [b"x", memoryview(data), b"", b"y"])
+    assert store.read("a") == b"x" + data + b"y"
+
+
+def test_an_empty_object_is_not_a_missing_one(url):
+    open_store(url).write("empty", b"")
+    assert open_store(url).read_ranges([("empty", 0, 9), ("gone", 0, 9)]) == [b"", None]
+
+
+@pytest.mark.parametrize("name", ["a b+c%20é", "x::memory", "[0-9]*", "run#1", "what?"])
+def test_a_folder_may_have_an_odd_name_or_is_refused(cloud, url, name):
+    if cloud.protocol == "az" and {"#", "?"} & set(name):
+        with pytest.raises(ConfigError, match="Choose a name without"):
+            save(f"{url}/{name}")
+    else:
+        values = save(f"{url}/{name}")
+        assert_holds(Checkpoint.open(url), values)
+        assert list(open_store(url).entries()) == [name]
+
+
+@pytest.mark.parametrize("path", ["absent", "absent/run"])
+def test_a_missing_bucket_is_named_at_once(cloud, path, no_pauses):
+    for action in (Checkpoint.open, save, check_store, lambda url: open_store(url).write("a", b"x")):
+        with pytest.raises(CheckpointError, match=r"bucket .* does not exist") as caught:
+            action(f"{cloud.protocol}://{path}")
+        assert not isinstance(caught.value, CheckpointNotFound)
+    assert no_pauses == []
+
+
+def test_wrong_credentials_are_named_at_once(cloud, url, monkeypatch, no_pauses):
+    cloud.lock_out(monkeypatch)
+    for action in (Checkpoint.open, save, check_store):
+        with pytest.raises(CheckpointError, match="Check the store's credentials") as caught:
+            action(url)
+        assert not isinstance(caught.value, CheckpointNotFound)
+    assert no_pauses == []
