@@ -164,6 +164,8 @@ def measure(folder: Path, gib: float, repeats: int) -> dict[str, Any]:
             for name, method in [("memory copy", "copy"), ("copy to new memory", "copy_to_new_memory")]:
                 with timed(name):
                     peers(method)
+            peers("write", out)  # in a virtual machine, the first use of pages for the cache can cost the most
+            _clear(out)
             with timed("plain write"):
                 peers("write", out)
             _clear(out)

@@ -19,6 +19,7 @@ from rankmesh.checkpoint.commit import (
 )
 from rankmesh.checkpoint.index import DTYPE, IndexedTensor, Shard, encode_indexes
 from rankmesh.checkpoint.manifest import (
+    MAX_INDEX_BYTES,
     Contents,
     FileDigest,
     IndexFile,
@@ -105,6 +106,8 @@ def _shards(attempt: Attempt, receipts: Sequence[Receipt]) -> list[Shard]:
     shards = sorted((receipt.shard for receipt in receipts if receipt.shard), key=lambda shard: shard.rank)
     if len({shard.rank for shard in shards}) < len(shards):
         raise CheckpointError(f"The save to {attempt.url} was given two receipts of one rank.")
+    if any(shard.header.size > MAX_INDEX_BYTES for shard in shards):
+        raise CheckpointError(f"A rank's share of {attempt.url} has more tiles than a reader accepts. Use more ranks.")
     return shards
 
 

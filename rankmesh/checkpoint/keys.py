@@ -122,7 +122,7 @@ def _read(name: str) -> str | None:
     if not os.path.exists(home.child(name).url):  # also when a container's user has no home to look into
         return None
     data = home.read(name)
-    return None if data is None else data.decode(errors="replace")
+    return None if data is None else data.decode("utf-8-sig", "replace")
 
 
 def _key_in_environment() -> SigningKey | None:
@@ -130,7 +130,7 @@ def _key_in_environment() -> SigningKey | None:
         return None
     if os.path.isfile(path := os.path.abspath(os.path.expanduser(value))):  # a mounted secret
         data = LocalStore(os.path.dirname(path)).read(os.path.basename(path))
-        value = (data or b"").decode(errors="replace")
+        value = (data or b"").decode("utf-8-sig", "replace")
     return SigningKey(value, SIGNING_VARIABLE)
 
 
@@ -140,7 +140,7 @@ def _key_on_disk() -> SigningKey | None:
 
 
 def _public_keys(text: str, source: str) -> Iterable[str]:
-    words = re.sub(r"#.*", "", text).replace(",", " ").split()
+    words = re.sub(r"#[^\r\n]*", "", text).replace(",", " ").split()
     for number, word in enumerate(words, 1):
         if not re.fullmatch(PUBLIC_KEY_PATTERN, word):
             raise CheckpointError(f"Entry {number} of {source} is not a public key. {_describe_public_key(word)}")

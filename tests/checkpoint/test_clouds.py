@@ -4,7 +4,6 @@ import base64
 import gc
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +13,10 @@ from rankmesh import Checkpoint, CheckpointError, CheckpointNotFound, ConfigErro
 from rankmesh.checkpoint import remote_store
 from rankmesh.checkpoint.commit import delete_checkpoint
 from rankmesh.checkpoint.finalize import finalize
+from rankmesh.checkpoint.remote_errors import explained
+from rankmesh.checkpoint.retries import PassingError
 from rankmesh.checkpoint.store import check_store, open_store
-from tests.checkpoint import test_store
+from tests.checkpoint import test_finalize, test_store
 from tests.checkpoint.saves import assert_holds, deal, make_contents, make_values, save, write_all
 from tests.checkpoint.servers import azure_connection, azurite, google_stand_in
 from tests.minio import BUCKET, minio  # noqa: F401
@@ -45,6 +46,7 @@ def url(cloud):
 
 test_files = test_store.test_files_are_written_listed_read_and_removed
 test_racing_creates = test_store.test_exactly_one_of_several_racing_creates_wins
+test_racing_saves = test_finalize.test_of_racing_saves_one_wins_whole_and_the_others_leave_nothing
 test_a_file_is_no_folder = test_store.test_a_file_is_not_taken_for_an_empty_folder
 
 
@@ -64,17 +66,6 @@ def test_a_run_is_saved_resumed_verified_and_deleted(url):
     assert {name.partition("/")[0] for name in files} == {"step-10"}
     assert sum(size for name, (size, _) in files.items() if "/shards/" in name) == checkpoint.size_bytes
     assert all(abs(modified - time.time()) < 600 for _, modified in files.values())
-
-
-def test_of_racing_saves_one_wins_and_the_others_leave_nothing(url):
-    contents = make_contents()
-    saves = [write_all(url, deal(make_values(contents, seed))) for seed in range(3)]
-    with ThreadPoolExecutor(3) as pool:
-        futures = [pool.submit(finalize, attempt, contents, receipts) for attempt, receipts in saves]
-    [winner] = [seed for seed, future in enumerate(futures) if future.exception() is None]
-    assert all("already holds" in str(future.exception()) for future in futures if future.exception())
-    assert_holds(Checkpoint.open(url), make_values(contents, winner))
-    assert list(open_store(f"{url}/shards").entries()) == [saves[winner][0].id]
 
 
 @pytest.mark.parametrize("size", [10, 6 << 20])
@@ -127,3 +118,18 @@ def test_wrong_credentials_are_named_at_once(cloud, url, monkeypatch, no_pauses)
             action(url)
         assert not isinstance(caught.value, CheckpointNotFound)
     assert no_pauses == []
+
+
+@pytest.mark.parametrize("status", [400, 403, 429, 500, 502, 503])
+def test_which_failures_of_gcsfs_and_adlfs_may_pass(status):
+    """Their own retries take a minute, so the errors are made here as they make them."""
+    google = pytest.importorskip("gcsfs.retry", reason="needs the gcs extra; scripts/stores installs it")
+    azure = pytest.importorskip("azure.core.exceptions", reason="needs the azure extra; scripts/stores installs it")
+    with pytest.raises(Exception) as of_google:
+        google.validate_response(status, b"", "bucket/a")
+    of_azure = RuntimeError("Failed to upload block")
+    of_azure.__cause__ = azure.HttpResponseError()
+    of_azure.__cause__.status_code = status
+    errors = [of_google.value, of_azure, azure.ServiceRequestError("no route"), azure.ClientAuthenticationError()]
+    passing = [isinstance(explained(error, "read", "url", "gs"), PassingError) for error in errors]
+    assert passing == [status >= 429, status >= 429, True, False]

@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -131,6 +132,23 @@ def test_retries_back_off_and_end(proxy, s3_url, no_pauses, caplog):  # noqa: F8
     no_pauses.clear()
     with pytest.raises(CheckpointError, match="can be reached"):
         check_store(s3_url)
+    assert no_pauses == []
+
+
+def test_a_refused_connection_may_pass_and_absent_credentials_will_not(proxy, s3_url, monkeypatch, no_pauses):  # noqa: F811
+    with socket.socket() as deaf, monkeypatch.context() as patch:
+        deaf.bind(("127.0.0.1", 0))
+        patch.setitem(conf["s3"], "endpoint_url", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(CheckpointError, match=r"Could not connect.* tried \d+ times"):
+            Checkpoint.open(s3_url)
+    no_pauses.clear()
+    monkeypatch.setitem(conf["s3"], "skip_instance_cache", True)
+    for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
+        monkeypatch.delenv(name)
+    for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"):
+        monkeypatch.setenv(name, os.devnull)
+    with pytest.raises(CheckpointError, match=r"Unable to locate credentials.* on every host"):
+        Checkpoint.open(s3_url)
     assert no_pauses == []
 
 

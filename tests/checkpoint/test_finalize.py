@@ -1,3 +1,4 @@
+import os
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -127,6 +128,33 @@ def test_a_commit_that_arrives_after_its_timeout_finds_its_shards(monkeypatch, t
     abandon(attempt)
     real(*delayed[0])
     assert_holds(Checkpoint.open(url), VALUES)
+
+
+def test_all_that_a_manifest_leads_to_is_synced_before_it_appears(tmp_path, monkeypatch):
+    synced, link = {}, os.link
+
+    def state(path):
+        return sorted(os.listdir(path)) if os.path.isdir(path) else os.stat(path).st_size
+
+    def check_and_link(source, target):
+        if target.endswith("manifest.json"):
+            for path in [tmp_path, *tmp_path.rglob("*")]:
+                now, then = state(path), synced.pop(path.stat().st_ino)
+                assert set(now) <= set(then) if path.is_dir() else now == then, path
+        link(source, target)
+
+    monkeypatch.setattr(os, "fsync", lambda opened: synced.update({os.fstat(opened).st_ino: state(opened)}))
+    monkeypatch.setattr(os, "link", check_and_link)
+    save(tmp_path / "run/step-3", make_contents(lora=None, updates=0, vocab=1 << 18), ranks=1)
+    assert "manifest.json" in synced[(tmp_path / "run/step-3").stat().st_ino]
+    assert tmp_path.stat().st_ino not in synced  # so the check has run
+
+
+def test_a_header_that_no_reader_would_take_is_not_published(url, monkeypatch):
+    monkeypatch.setattr("rankmesh.checkpoint.finalize.MAX_INDEX_BYTES", 100)
+    with pytest.raises(CheckpointError, match="Use more ranks"):
+        save(url)
+    assert open_store(url).entries() == {}
 
 
 def test_extra_comes_back_as_it_was_checked(url):

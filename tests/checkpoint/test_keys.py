@@ -86,3 +86,11 @@ def test_only_the_first_remote_save_says_how_to_keep_the_key(home, tmp_path, cap
     [message] = caplog.messages
     assert str(home / "signing.key") in message and "RANKMESH_SIGNING_KEY" in message
     assert (home / "signing.key").read_text().strip() not in message
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_list_of_keys_may_come_from_any_editor(tmp_path, monkeypatch, newline):
+    monkeypatch.setenv("RANKMESH_HOME", str(tmp_path))
+    listed = {f"ed25519:{number:064d}" for number in (1, 2)}
+    (tmp_path / "trusted_keys").write_bytes(newline.join(["# colleagues", *listed]).encode("utf-8-sig"))
+    assert keys.trusted_keys() == listed
