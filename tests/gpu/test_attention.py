@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +14,7 @@ from rankmesh.packing.thd import PADDING, lay_out
 from rankmesh.trainer_rank.kernels.flex import FlexTreeAttention
 from tests.cases import assert_close
 from tests.forests import random_sequences, visibility
+from tests.gpu.sources import ROOT
 from tests.gpu.using import assert_same_both_ways, fast_form
 
 
@@ -79,3 +84,10 @@ def test_the_kernel_that_torch_compiles_for_a_cpu_follows_the_tables():
         inputs = random_inputs(forest, rows, 4, 2, 16)
         actual, (expected,) = form(forest, rows, torch.device("cpu"))(*inputs), dense(forest, rows)(*inputs)
         assert_close({"out": actual}, {"out": expected}, 1e-5)
+
+
+def test_the_kernels_that_torch_generates_for_a_gpu_follow_the_tables_both_ways(request, tmp_path):
+    if not request.config.getoption("--whole-matrix"):
+        pytest.skip("it runs with --whole-matrix")
+    command = [sys.executable, "-m", "tests.gpu.flex_in_interpreter", tmp_path]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
