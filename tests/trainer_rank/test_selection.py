@@ -1,5 +1,6 @@
 import json
 import logging
+import subprocess
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ from rankmesh.trainer_rank.kernels import forms, selection
 from rankmesh.trainer_rank.kernels.probes import Setup, Sizes
 from rankmesh.trainer_rank.kernels.selection import kernel_report, select_kernels
 from rankmesh.trainer_rank.parallel.group import Group
+from tests.gpu.sources import ROOT, downloaded
 
 CPU = torch.device("cpu")
 
@@ -107,6 +109,19 @@ def test_a_broken_transformer_engine_is_a_line_for_norms_and_an_error_for_fp8(mo
     ):
         select_kernels(Setup(CPU, torch.bfloat16, fp8=True), Group())
     assert len(lines(caplog)) == 1
+
+
+def test_several_ranks_can_start_beside_the_real_transformer_engine_without_its_libraries():
+    """That is what `pip install transformer-engine` leaves, and megatron-core imports whatever it finds."""
+    program = (
+        f"import sys; sys.path.insert(0, {downloaded()!r})\n"
+        "from rankmesh.trainer_rank.parallel.megatron_core import megatron\n"
+        "print(megatron('hyper_comm_grid').HyperCommGrid.__name__)\n"
+        "import transformer_engine"
+    )
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert result.stdout == "HyperCommGrid\n", result.stderr
+    assert "RuntimeError: Found empty `transformer-engine` meta package" in result.stderr
 
 
 def test_fp8_is_refused_on_a_cpu_and_for_a_model_in_which_nothing_would_use_it(monkeypatch, tiny_model):

@@ -105,7 +105,9 @@ def attention(form: TreeAttention, setup: Setup) -> Sequence[Tensor]:
     rows = np.concatenate([np.arange(unit), np.arange(2 * unit, 13 * unit), [PADDING], np.arange(13 * unit, 14 * unit)])
     q = random(len(rows), sizes.heads, sizes.head_size)
     k, v = (random(len(forest.tokens), sizes.kv_heads, sizes.head_size) for _ in "kv")
-    return random.both_ways(lambda: [form(forest, rows, setup.device)(q, k, v)], q, k, v)
+    attend = form(forest, rows, setup.device)
+    without_gradients = attend(q, k, v)  # for a compiler, another kernel
+    return [without_gradients, *random.both_ways(lambda: [attend(q, k, v)], q, k, v)]
 
 
 def gated_delta(form: Callable[..., Any], setup: Setup) -> Sequence[Tensor]:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import msgspec
@@ -48,7 +49,9 @@ def kernel_report(device: torch.device | str, dtype: torch.dtype | str) -> list[
     if dtype in ("auto", "fp8"):
         dtype = torch.bfloat16 if fp8 or device.type == "cuda" else torch.float32
     setup = Setup(device, getattr(torch, dtype) if isinstance(dtype, str) else dtype, fp8, Sizes())
-    return [msgspec.to_builtins(_choose(operation, setup, Group(), quiet=True)[1]) for operation in OPERATIONS.values()]
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # Triton launches on the current one
+        choices = [_choose(operation, setup, Group(), quiet=True)[1] for operation in OPERATIONS.values()]
+    return msgspec.to_builtins(choices)
 
 
 def _choose(operation: Operation, setup: Setup, world: Group, quiet: bool) -> tuple[Any, Choice]:

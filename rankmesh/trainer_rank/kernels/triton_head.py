@@ -27,7 +27,8 @@ def triton_score(hidden_RH: Tensor, weight_VH: Tensor, query: Query, group: Grou
     # All ranks of the group have the same rows and query, so they take the same way. A grid cannot be empty.
     if query.top_k > _MOST_SLOTS or not len(hidden_RH):
         return score(hidden_RH, weight_VH, query, group, matmul)
-    return Scores(*_Score.apply(hidden_RH, weight_VH, query, group, matmul))
+    with torch.cuda.device_of(hidden_RH):  # Triton launches on this thread's current device
+        return Scores(*_Score.apply(hidden_RH, weight_VH, query, group, matmul))
 
 
 def _chunks(rows: int, vocabulary: int) -> Iterator[slice]:
