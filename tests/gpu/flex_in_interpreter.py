@@ -32,7 +32,9 @@ def interpreted(folder, sources, name, source, **_):
     """In place of the compiler and of the launcher."""
     sources.append(source)
     file = Path(folder, f"{name}.py")
-    file.write_text(re.sub(r"@triton_heuristics\.\w+\(.*?\n\)\n|triton_helpers.set_driver_to_cpu..", "", source, flags=re.S))
+    file.write_text(
+        re.sub(r"@triton_heuristics\.\w+\(.*?\n\)\n|triton_helpers.set_driver_to_cpu..", "", source, flags=re.S)
+    )
     kernel = runpy.run_path(str(file))[name]
 
     def run(*arguments, stream):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import config
 
 from rankmesh import Topology
 from rankmesh.packing.forest import build_forest
@@ -77,8 +78,11 @@ def test_a_replica_without_tokens_keeps_its_graph(device):
     assert [x.shape for x in torch.autograd.grad(out.sum(), inputs)] == [x.shape for x in inputs]
 
 
-def test_the_kernel_that_torch_compiles_for_a_cpu_follows_the_tables():
+def test_the_kernel_that_torch_compiles_for_a_cpu_follows_the_tables(monkeypatch):
     """Unlike the dense reference of a rehearsal, it skips the blocks that are not listed and trusts the full ones."""
+    # Otherwise most of the time goes into trial compilations and a precompiled header.
+    monkeypatch.setattr(config.cpp, "vec_isa_ok", True)
+    monkeypatch.setattr(config, "cpp_cache_precompile_headers", False)
     form = FlexTreeAttention()
     for forest, rows in shards(range(1, 7), 300):
         inputs = random_inputs(forest, rows, 4, 2, 16)

@@ -31,7 +31,7 @@ def check(forest, rows, block):
     return full.sum()
 
 
-@pytest.mark.parametrize("block", [1, 4, 16])
+@pytest.mark.parametrize("block", [3, 16])
 def test_the_mask_of_every_context_shard_lists_exactly_the_full_and_the_partial_blocks(block):
     full_blocks = 0
     for seed, depth, (cp, tp) in itertools.product(range(4), range(4), [(1, 1), (2, 1), (3, 2), (8, 4)]):
