@@ -1,0 +1,98 @@
+"""`rankmesh plan`: the best topologies for a model and a cluster."""
+
+import sys
+from typing import Annotated
+
+from cyclopts import App, Parameter
+from msgspec.structs import asdict
+
+from rankmesh.cli import projection_text as text
+from rankmesh.cli.console import plain_console, print_json
+from rankmesh.cli.flags import DataFlags, Json
+from rankmesh.cli.projection_flags import JobOptions, ModelOptions, read_question, train_flags
+from rankmesh.cli.whole_numbers import refuse_fractions
+from rankmesh.pipeline.data_options import DataOptions
+from rankmesh.projection.constants import fitted_constants
+from rankmesh.projection.report import report
+from rankmesh.projection.search import search
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.options import real_number, whole_number
+from rankmesh.spec.topology import Topology
+
+plan = App(name="plan", config=[refuse_fractions])
+
+
+@plan.default
+def _plan(
+    *,
+    top: int = 8,
+    tokens: float | None = None,
+    price: float | None = None,
+    json: Json = False,
+    what: Annotated[ModelOptions, Parameter(name="*", group="Model")] = ModelOptions(),  # noqa: B008 (frozen)
+    job: Annotated[JobOptions, Parameter(name="*", group="Cluster and batches")] = JobOptions(),  # noqa: B008 (frozen)
+    reading: DataFlags = DataOptions(),  # noqa: B008 (frozen)
+) -> int:
+    """Rank the topologies that fit, and print the flags for `rankmesh train`. It needs no GPU.
+
+    Args:
+        top: How many to show.
+        tokens: How many to train on, for the GPU-hours and the cost. Default: an epoch of --data, or 1e9.
+        price: Of one GPU for an hour. Default: the hardware file's usd_per_gpu_hour.
+    """
+    question = read_question(what, job, reading)
+    if job.gpus is None:
+        raise ConfigError("Say how many GPUs there are, with --gpus.")
+    question.setup.check_cluster(job.gpus)
+    if lacking := question.setup.unsupported():
+        raise ConfigError(f"`rankmesh train` lacks {lacking[0]}. `rankmesh project` can still model it.")
+    total = (question.epoch_tokens or 1e9) if tokens is None else real_number("--tokens", tokens, above=0)
+    hourly = question.setup.hardware.usd_per_gpu_hour if price is None else real_number("--price", price, above=0)
+    found, constants = (
+        search(question.setup, question.demand, job.gpus, whole_number("--top", top, 1)),
+        fitted_constants(),
+    )
+
+    plans = []
+    for max_tokens, projection in found.best:
+        flags = train_flags(question, projection.setup, max_tokens)
+        hours = total / projection.tokens * projection.seconds / 3600
+        costs = {"hours": hours, "gpu_hours": hours * job.gpus, "cost": hourly and hourly * hours * job.gpus}
+        train = {"max_tokens": max_tokens, "train_flags": flags, "train_command": text.command(projection.setup, flags)}
+        plans.append(report(projection, constants) | costs | train)
+    rejected = [
+        {"count": len(kind), "nearest": asdict(kind[0].topology), "reason": kind[0].reason} for kind in found.rejected
+    ]
+    result = {"plans": plans, "fitting": found.fitting, "rejected": rejected, "tokens": total}
+    if json:
+        print_json(result)
+    else:
+        plain_console(sys.stdout).print(_as_text(result))
+    return 0 if plans else 1
+
+
+def _as_text(result: text.Report) -> str:
+    lines = [f"{one['count']:>6,} like {Topology(**one['nearest'])}: {one['reason']}" for one in result["rejected"]]
+    rejected = ["\n".join(["Ruled out:", *lines])] if lines else []
+    if not (plans := result["plans"]):
+        return "\n\n".join([*rejected, "No topology works. Use more GPUs, a larger batch, shorter samples or LoRA."])
+    header = ["topology", "recompute", "max tokens", "step s", "tokens/s", "peak GiB", "hours", "GPU-hours", "cost"]
+    rows = [
+        [
+            str(Topology(**one["topology"])),
+            "always" if one["recompute"] == "full" else "never",
+            f"{one['max_tokens']:,}",
+            text.figure(one["step_seconds"]),
+            f"{one['tokens_per_second']:,.0f}",
+            f"{one['peak_memory_gib']:.1f}",
+            text.figure(one["hours"]),
+            text.figure(one["gpu_hours"]),
+            f"{one['cost']:,.2f}" if one["cost"] else "-",
+        ]
+        for one in plans
+    ]
+    note = f"The best {len(plans)} of {result['fitting']:,} that fit. Hours are for {result['tokens']:,.0f} tokens."
+    ranking = f"{text.table(header, rows, left=2)}\n{note}{'' if plans[0]['cost'] else ' For the cost, give --price.'}"
+    best = plans[0]
+    details = [text.summary(best), text.breakdown(best), text.error(best), best["train_command"]]
+    return "\n\n".join([ranking, *rejected, *details])

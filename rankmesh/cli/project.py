@@ -1,0 +1,261 @@
+"""`rankmesh project`: the step time and the memory of one configuration, or of a list of runs."""
+
+import dataclasses
+import importlib.util
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import App, Parameter
+from msgspec.structs import replace
+
+from rankmesh.cli import projection_text as text
+from rankmesh.cli.console import plain_console, print_json
+from rankmesh.cli.flags import DataFlags, Json
+from rankmesh.cli.projection_flags import JobOptions, ModelOptions, Question, given, read_question, train_flags
+from rankmesh.cli.whole_numbers import refuse_fractions
+from rankmesh.pipeline.data_options import DataOptions
+from rankmesh.projection.choice import all_schedules, exact, options, schedule_name
+from rankmesh.projection.constants import fitted_constants
+from rankmesh.projection.documents import advice
+from rankmesh.projection.frameworks import NAMES, UNKNOWN, ExpertOverlap, Loss, find_framework
+from rankmesh.projection.hardware import Catalog
+from rankmesh.projection.projector import Projection, Projector
+from rankmesh.projection.report import report
+from rankmesh.projection.runs import read_runs, topology_on
+from rankmesh.projection.setup import Recompute, Setup, Sharding
+from rankmesh.projection.solver import require_solver
+from rankmesh.projection.timeline import draw
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.options import real_number, whole_number
+
+project = App(name="project", config=[refuse_fractions])
+_MODES: dict[str, tuple[Recompute, ...]] = {
+    "auto": ("none", "full"),
+    "never": ("none",),
+    "selective": ("selective",),
+    "always": ("full",),
+}
+_SOLVER_SECONDS = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How the ranks run. The defaults are what `rankmesh train` does.
+
+    Args:
+        dp: Data-parallel ranks. Default: what the other sizes leave of --gpus.
+        tp: Tensor-parallel ranks.
+        pp: Pipeline stages.
+        cp: Context-parallel ranks.
+        ep: Expert-parallel ranks, carved out of the others.
+        virtual_stages: Stages on each pipeline rank. Default: 1, or 2 for the schedules that need two.
+        max_tokens: Packed tokens in one micro-batch. Default: the most that fit.
+        recompute: What is computed again in the backward pass. `auto` is all, if nothing fits otherwise.
+        schedule: Of the pipeline.
+        sharding: What the data-parallel ranks split among them.
+        framework: Whose kernels and overlaps to assume, such as megatron-core or torchtitan; or `unknown`.
+        loss: All logits in float32, a fused kernel, or a piece of the vocabulary at a time. Default: the framework's.
+        expert_overlap: What hides the experts' all-to-all. Default: the framework's.
+        expert_imbalance: The tokens at the busiest expert-parallel rank, over the mean.
+        flash_attention: Without it, attention keeps its scores in memory.
+        sequence_parallel: Split the tokens over the tensor-parallel ranks between blocks.
+        compiled: Under torch.compile.
+    """
+
+    dp: int | None = None
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    virtual_stages: int | None = None
+    max_tokens: int | None = None
+    recompute: Literal["auto", "never", "selective", "always"] = "auto"
+    schedule: Literal["1f1b", "interleaved", "zero-bubble", "zbv", "zbv-greedy", "solver"] = "1f1b"
+    sharding: Sharding = "optimizer"
+    framework: str = "rankmesh"
+    loss: Loss | None = None
+    expert_overlap: ExpertOverlap | None = None
+    expert_imbalance: float = 1.0
+    flash_attention: bool = True
+    sequence_parallel: bool = True
+    compiled: bool = False
+
+    def applied_to(self, setup: Setup, gpus: int | None) -> Setup:
+        framework = find_framework(self.framework, self.flash_attention)
+        if framework is UNKNOWN and self.framework != UNKNOWN.name:
+            raise ConfigError(f"The framework {self.framework!r} is not known. {advice(self.framework, NAMES)}")
+        if (self.expert_overlap or self.expert_imbalance != 1) and self.ep == 1:
+            raise ConfigError("--expert-overlap and --expert-imbalance are about expert parallelism, but ep is 1.")
+        if self.schedule == "interleaved" and self.virtual_stages == 1:
+            raise ConfigError("An interleaved schedule needs --virtual-stages of at least 2.")
+        virtual = 1 + (self.schedule in ("interleaved", "zbv", "zbv-greedy"))
+        sizes = (
+            self.dp,
+            self.tp,
+            self.pp,
+            self.cp,
+            self.ep,
+            virtual if self.virtual_stages is None else self.virtual_stages,
+        )
+        overlap = self.expert_overlap or framework.expert_overlap
+        return replace(
+            setup,
+            topology=topology_on(gpus, *sizes),
+            framework=replace(framework, loss=self.loss or framework.loss, expert_overlap=overlap),
+            schedule="1f1b" if self.schedule == "interleaved" else self.schedule,
+            sharding=self.sharding,
+            expert_imbalance=real_number("--expert-imbalance", self.expert_imbalance, at_least=1),
+            flash_attention=self.flash_attention,
+            sequence_parallel=self.sequence_parallel,
+            compiled=self.compiled,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Views:
+    """What to show of a pipeline.
+
+    Args:
+        compare: Compare all schedules in one table.
+        timeline: Draw the schedule, or with --compare all of them, into this SVG file.
+        solver_seconds: How long the solver may search. Default: 5.
+    """
+
+    compare: bool = False
+    timeline: str | None = None
+    solver_seconds: float | None = None
+
+
+@project.default
+def _project(
+    runs: str | None = None,
+    /,
+    *,
+    json: Json = False,
+    what: Annotated[ModelOptions, Parameter(name="*", group="Model")] = ModelOptions(),  # noqa: B008 (frozen)
+    job: Annotated[JobOptions, Parameter(name="*", group="Cluster and batches")] = JobOptions(),  # noqa: B008 (frozen)
+    how: Annotated[RunOptions, Parameter(name="*", group="Ranks")] = RunOptions(),
+    views: Annotated[Views, Parameter(name="*", group="Pipeline")] = Views(),
+    reading: DataFlags = DataOptions(),  # noqa: B008 (frozen)
+) -> None:
+    """Predict the step time and the memory of a configuration. It needs no GPU.
+
+    Args:
+        runs: A JSON list of runs, in place of all flags but --hardware.
+    """
+    if runs is None:
+        result: Any = _one(read_question(what, job, reading, how.framework == "rankmesh"), job, how, views)
+    elif unused := [
+        word for one in (what, dataclasses.replace(job, hardware=None), how, views, reading) for word in given(one)
+    ]:
+        raise ConfigError(f"{runs} describes its runs itself, so {unused[0]} cannot go with it.")
+    else:
+        result = _many(runs, Catalog(job.hardware))
+    if json:
+        print_json(result)
+    else:
+        plain_console(sys.stdout).print(_one_as_text(result) if runs is None else _many_as_text(result))
+
+
+def _many(path: str, catalog: Catalog) -> list[text.Report]:
+    constants = fitted_constants()
+    return [
+        {"id": run.id} | report(Projector(run.setup, constants).project(run.setup, [run.step]), constants)
+        for run in read_runs(path, catalog)
+    ]
+
+
+def _one(question: Question, job: JobOptions, how: RunOptions, views: Views) -> text.Report:
+    setup = how.applied_to(question.setup, job.gpus)
+    setup.check()
+    solver_seconds = _solver_seconds(setup, views)
+    limit = None if how.max_tokens is None else whole_number("--max-tokens", how.max_tokens, 1)
+    projector, demand, modes = Projector(setup), question.demand, _MODES[how.recompute]
+    # As the trainer chooses: the largest micro-batches that fit, without recomputation if any do.
+    found = list(options(projector, setup, demand, modes, limit))
+    *_, chosen = (one for one in found if one.projection.setup.recompute == found[0].projection.setup.recompute)
+    max_tokens, projection = exact(projector, chosen, demand, modes, shrink=limit is None)
+    setup, compared = projection.setup, []
+    if views.compare or solver_seconds:
+        compared = all_schedules(projector, setup, demand.steps(setup.topology, max_tokens), solver_seconds)
+        projection = compared[-1] if setup.schedule == "solver" else projection
+    if views.timeline:
+        _write_timeline(views.timeline, compared if views.compare else [projection])
+    result = report(projection, projector.constants) | {"max_tokens": max_tokens}
+    if not setup.unsupported():
+        flags = train_flags(question, setup, max_tokens)
+        result |= {"train_flags": flags, "train_command": text.command(setup, flags)}
+    if views.compare:
+        result["schedules"] = [report(one, projector.constants) | {"bubble_seconds": _bubble(one)} for one in compared]
+    return result
+
+
+def _solver_seconds(setup: Setup, views: Views) -> float:
+    """0 where the solver does not run. A comparison does without it if it is not installed and was not asked for."""
+    if setup.topology.pp == 1 and (unused := given(views)):
+        raise ConfigError(f"{unused[0]} is about a pipeline, but pp is 1.")
+    if setup.schedule != "solver" and views.solver_seconds is None:
+        return _SOLVER_SECONDS if views.compare and importlib.util.find_spec("highspy") else 0.0
+    if setup.schedule != "solver" and not views.compare:
+        raise ConfigError("--solver-seconds needs --schedule solver or --compare.")
+    require_solver()
+    return real_number(
+        "--solver-seconds", _SOLVER_SECONDS if views.solver_seconds is None else views.solver_seconds, above=0
+    )
+
+
+def _bubble(projection: Projection) -> float:
+    return projection.timeline.bubble if projection.timeline else 0.0
+
+
+def _write_timeline(path: str, projections: list[Projection]) -> None:
+    picture = draw({schedule_name(one.setup): one.timeline for one in projections if one.timeline})
+    if not path.lower().endswith(".svg"):
+        raise ConfigError(f"--timeline {path} must be the name of an .svg file.")
+    try:
+        Path(path).expanduser().write_text(picture, encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"--timeline {path} cannot be written: {error.strerror or error}.") from None
+
+
+def _one_as_text(result: text.Report) -> str:
+    paragraphs = [text.summary(result), text.breakdown(result)]
+    if schedules := result.get("schedules"):
+        header = ["schedule", "in rankmesh", "virtual stages", "step s", "idle", "tokens/s", "peak GiB", "fits"]
+        rows = [
+            [
+                one["schedule"],
+                "no" if one["not_in_rankmesh"] else "yes",
+                str(one["topology"]["virtual_stages"]),
+                text.figure(one["step_seconds"]),
+                f"{one['seconds']['pipeline_bubble'] / one['step_seconds']:.1%}",
+                f"{one['tokens_per_second']:,.0f}",
+                f"{one['peak_memory_gib']:.1f}",
+                "yes" if one["fits"] else "no",
+            ]
+            for one in schedules
+        ]
+        missing = "" if schedules[-1]["schedule"] == "solver" else "\nFor the solver's, install the extra [solver]."
+        paragraphs.append(text.table(header, rows, left=2) + missing)
+    lacking = f"Modelled only. `rankmesh train` lacks: {'; '.join(result['not_in_rankmesh'])}."
+    return "\n\n".join([*paragraphs, text.error(result), result.get("train_command", lacking)])
+
+
+def _many_as_text(results: list[text.Report]) -> str:
+    def row(number: int, one: text.Report) -> list[str]:
+        largest = sorted(one["seconds"].items(), key=lambda part: -part[1])[:3]
+        return [
+            str(number if one["id"] is None else one["id"]) + " *" * bool(one["not_in_rankmesh"]),
+            ", ".join(f"{name.replace('_', ' ')} {value / one['step_seconds']:.0%}" for name, value in largest),
+            text.figure(one["step_seconds"]),
+            f"{one['tokens_per_gpu_second']:,.0f}",
+            f"{one['expected_error']['speed']:.0%}",
+            f"{one['peak_memory_gib']:.1f}",
+            "yes" if one["fits"] else "no",
+        ]
+
+    header = ["run", "most of the time", "step s", "tokens/GPU/s", "error", "peak GiB", "fits"]
+    note = "* uses what `rankmesh train` lacks. --json says what, and has the whole breakdown."
+    return f"{text.table(header, [row(*pair) for pair in enumerate(results, 1)], left=2)}\n\n{note}"

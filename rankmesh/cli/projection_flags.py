@@ -1,0 +1,139 @@
+"""The flags that `project`, `plan` and `profile` share, and those of `rankmesh train` that follow from them."""
+
+import dataclasses
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+from msgspec.structs import asdict, replace
+
+from rankmesh.checkpoint.model_folder import open_model_text
+from rankmesh.pipeline.data_options import DataOptions
+from rankmesh.pipeline.order import BatchOrder
+from rankmesh.pipeline.recipe import Recipe, flag
+from rankmesh.projection.hardware import Catalog
+from rankmesh.projection.models import Architecture, find_model
+from rankmesh.projection.setup import Setup
+from rankmesh.projection.workload import Batches, Demand, Sequences
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.lora import Lora
+from rankmesh.spec.options import whole_number
+
+_STEPS = 4  # of a data file, how many steps are projected
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """What is trained.
+
+    Args:
+        model: A Hugging Face name, folder or config.json, or a built-in shape such as llama3-8b or qwen3-235b-a22b.
+        revision: A branch, tag or commit of a model on the Hub.
+        lora_rank: Default: 16.
+        lora_targets: The modules to adapt, such as q_proj,v_proj. Default: every projection.
+        full: Train every weight, not an adapter.
+        dtype: To compute in. `auto` is bfloat16 on a GPU and float32 on a CPU.
+    """
+
+    model: str | None = None
+    revision: str | None = None
+    lora_rank: int | None = None
+    lora_targets: str | None = None
+    full: bool = False
+    dtype: Literal["auto", "float32", "bfloat16", "fp8"] = "auto"
+
+    def resolve(self) -> tuple[Architecture, Lora | None]:
+        if self.model is None:
+            raise ConfigError("Name a model with --model, such as --model llama3-8b.")
+        recipe = Recipe(lora_rank=self.lora_rank, lora_targets=self.lora_targets, full=self.full)
+        recipe.check()
+        model = find_model(self.model, self.revision)
+        return model, recipe.lora(model.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOptions:
+    """The cluster and the batches.
+
+    Args:
+        gpu: A built-in device such as H100-SXM, or one of the --hardware file.
+        hardware: A JSON file of devices: your own, or the one that `rankmesh profile` wrote.
+        gpus: How many there are in all.
+        gpus_per_node: Default: the device's usual number.
+        batch_size: Sequences, or rows of --data, a step over all ranks.
+        seq_len: The tokens of each sequence, if there is no --data.
+        data: A file for `rankmesh train`, whose real lengths and shared prefixes are then used.
+    """
+
+    gpu: str | None = None
+    hardware: str | None = None
+    gpus: int | None = None
+    gpus_per_node: int | None = None
+    batch_size: int = Recipe.batch_size
+    seq_len: int | None = None
+    data: str | None = None
+
+
+class Question(NamedTuple):
+    setup: Setup  # on one rank
+    demand: Demand
+    epoch_tokens: int | None
+    flags: list[str]  # for `rankmesh train`: all that do not depend on the topology, but for --out
+
+
+def read_question(what: ModelOptions, job: JobOptions, reading: DataOptions, scheduled: bool = True) -> Question:
+    for name in ("gpus", "gpus_per_node", "batch_size", "seq_len"):
+        if (value := getattr(job, name)) is not None and whole_number(flag(name), value, 1) > 1 << 24:
+            raise ConfigError(f"{flag(name)} {value} is more than the {1 << 24:,} that can be projected.")
+    model, lora = what.resolve()
+    hardware = Catalog(job.hardware).find(job.gpu)
+    if (job.seq_len is None) == (job.data is None):
+        raise ConfigError("Give either --seq-len, for sequences of one length, or --data, for a real file.")
+    if job.data is None and (unused := given(reading)):
+        raise ConfigError(f"{unused[0]} says how to read --data, which is not given.")
+    on_cpu = hardware.device == "cpu"
+    setup = Setup(
+        model=model,
+        hardware=replace(hardware, gpus_per_node=job.gpus_per_node or hardware.gpus_per_node),
+        lora=lora,
+        dtype=("float32" if on_cpu else "bfloat16") if what.dtype == "auto" else what.dtype,
+    )
+    flags = given(dataclasses.replace(what, model=model.name)) + ["--devices", "cpu"] * on_cpu
+    flags += ["--batch-size", str(job.batch_size)]
+    if job.data is None:
+        demand = Sequences(job.seq_len or 1, job.batch_size, model.shape if scheduled else None)
+        return Question(setup, demand, None, flags)
+    batches, tokens = _read_batches(model, what.revision, job.data, job.batch_size, reading)
+    return Question(setup, batches, tokens, [*flags, "--data", job.data, *given(reading)])
+
+
+def train_flags(question: Question, setup: Setup, max_tokens: int) -> list[str]:
+    """`dp` is always there: without any size, the trainer would take every GPU."""
+    sizes = {axis: size for axis, size in asdict(setup.topology).items() if size > 1 or axis == "dp"}
+    values = sizes | {"max_tokens": max_tokens, "recompute": "always" if setup.recompute == "full" else "never"}
+    return question.flags + [word for name, value in values.items() for word in (flag(name), str(value))]
+
+
+def given(options: object) -> list[str]:
+    """The flags, with their values, by which a dataclass of options differs from its defaults."""
+    assert dataclasses.is_dataclass(options)
+    words = []
+    for field in dataclasses.fields(options):
+        if (value := getattr(options, field.name)) != field.default:
+            name = flag(field.name) if value is not False else f"--no-{flag(field.name)[2:]}"
+            words += [name] if isinstance(value, bool) else [name, str(value)]
+    return words
+
+
+def _read_batches(
+    model: Architecture, revision: str | None, url: str, batch_size: int, reading: DataOptions
+) -> tuple[Batches, int]:
+    """The first steps as `rankmesh train` makes them, and the one with the longest sample, which decides what fits."""
+    from rankmesh.pipeline.dataset import DataLoader
+
+    dataset = DataLoader(*open_model_text(model.name, revision), reading, datetime.now()).load(url)
+    order = BatchOrder([row.samples[-1].tokens for row in dataset.rows], batch_size, Recipe.seed).epoch(0)
+    steps = [[sample for row in rows for sample in dataset.rows[row].samples] for rows in order]
+    longest = max(steps, key=lambda samples: max(len(sample.tokens) for sample in samples))
+    chosen = [longest, *(step for step in steps[:_STEPS] if step is not longest)][:_STEPS]
+    return Batches(chosen, model.shape), sum(len(sample.tokens) for sample in dataset.samples)

@@ -1,0 +1,62 @@
+"""Projections as text. Every function takes what `--json` would print."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from rankmesh.projection.setup import Setup
+from rankmesh.spec.topology import Topology
+
+Report = dict[str, Any]
+_SMALLEST_SHOWN = 0.0005  # of the step
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """The first `left` columns are words, and the others numbers."""
+    widths = [max(len(row[column]) for row in (header, *rows)) for column in range(len(header))]
+    lines = (
+        "  ".join(f"{cell:{'<' if column < left else '>'}{widths[column]}}" for column, cell in enumerate(row))
+        for row in (header, *rows)
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def figure(value: float) -> str:
+    return f"{value:,.{max(2 - math.floor(math.log10(value)), 1) if value > 0 else 1}f}"
+
+
+def summary(report: Report) -> str:
+    verdict = "fits in" if report["fits"] else "DOES NOT FIT in"
+    sharing = report["tokens"] / report["packed_tokens"]
+    packed = f" ({report['packed_tokens']:,.0f} packed)" if abs(sharing - 1) > 0.005 else ""
+    return (
+        f"{report['model']} on {report['gpus']} x {report['gpu']}: {Topology(**report['topology'])}, "
+        f"{report['dtype']}, recomputation {report['recompute']}\n"
+        f"Step    {figure(report['step_seconds'])} s for {report['tokens']:,.0f} tokens{packed}; "
+        f"micro-batches a replica: {report['micro_batches']}, of at most {report['max_tokens']:,} tokens\n"
+        f"Speed   {report['tokens_per_second']:,.0f} tokens/s, {report['tokens_per_gpu_second']:,.0f} a GPU\n"
+        f"Memory  {report['peak_memory_gib']:.2f} GiB, which {verdict} the {report['usable_memory_gib']:.1f} GiB usable"
+    )
+
+
+def breakdown(report: Report) -> str:
+    total = report["step_seconds"]
+    parts = sorted(report["seconds"].items(), key=lambda part: -part[1])
+    shown = [(name.replace("_", " "), value) for name, value in parts if value >= _SMALLEST_SHOWN * total]
+    time = table(["time", "s", "share"], [[name, figure(value), f"{value / total:.1%}"] for name, value in shown])
+    stages = report["memory_gib"]
+    rows = [[f"pipeline rank {rank}", *(f"{size:.2f}" for size in stage.values())] for rank, stage in enumerate(stages)]
+    return f"{time}\n\n{table(['memory, GiB', *stages[0]], rows)}"
+
+
+def error(report: Report) -> str:
+    expected = report["expected_error"]
+    return "Expect an error of {speed:.0%} in speed and {memory:.0%} in memory: {basis}.".format(**expected)
+
+
+def command(setup: Setup, flags: Sequence[str]) -> str:
+    """Words in capitals are for the user to fill in."""
+    nodes = math.ceil(setup.topology.ranks / setup.hardware.gpus_per_node)
+    words = ["rankmesh", "train", *flags, *["--data", "FILE"] * ("--data" not in flags), "--out", "FOLDER"]
+    return shlex.join(words + ["--hosts", f"HOST1,...,HOST{nodes}" if nodes > 2 else "HOST1,HOST2"] * (nodes > 1))

@@ -1,0 +1,132 @@
+"""A device and its links: built in, from a user's file, or measured by `rankmesh profile`."""
+
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from rankmesh.projection.documents import advice, convert, read_document
+from rankmesh.projection.measurements import Measurement
+from rankmesh.spec.errors import ConfigError
+
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
+
+
+class Hardware(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The fields are the keys of a hardware file. Peaks are dense, and bandwidths are for one direction."""
+
+    name: str = ""
+    device: Literal["gpu", "cpu"] = "gpu"
+    bf16_tflops: Positive
+    fp8_tflops: Positive | None = None
+    fp32_tflops: Positive | None = None
+    best_measured_matmul_bf16_tflops: Positive | None = None
+    best_measured_matmul_fp8_tflops: Positive | None = None
+    memory_gib: Positive  # of a CPU host: what all its ranks share
+    memory_bandwidth_gb_s: Positive
+    gpus_per_node: Annotated[int, msgspec.Meta(gt=0)] = 8
+    intra_node_topology: Literal["switch", "mesh"] = "switch"
+    intra_node_gb_s_per_direction: Positive | None = None
+    intra_node_pair_gb_s_per_direction: Positive | None = None  # in a mesh: the link between two GPUs
+    nic_gb_s_per_gpu: Positive | None = None
+    nic_gbit_s_per_gpu: Positive | None = None
+    chip: str = ""  # devices with the same chip share a fitted constant
+    # Of the matrix products' rate, what flash attention reaches: kernels written for any GPU, and the vendor's own.
+    portable_attention_share: Share = 0.5
+    tuned_attention_share: Share = 0.7
+    usd_per_gpu_hour: Positive | None = None
+    measured: tuple[Measurement, ...] = ()
+    source: Any = None
+    notes: Any = None
+
+    def __post_init__(self) -> None:
+        gb, gbit = self.nic_gb_s_per_gpu, self.nic_gbit_s_per_gpu
+        if gb and gbit and abs(8 * gb / gbit - 1) > 0.01:
+            raise ValueError(f"nic_gb_s_per_gpu={gb:g} is not nic_gbit_s_per_gpu={gbit:g} over 8. Keep one of them")
+
+    @property
+    def nic_gb_s(self) -> float | None:
+        return self.nic_gbit_s_per_gpu / 8 if self.nic_gbit_s_per_gpu else self.nic_gb_s_per_gpu
+
+    def memory_bytes(self, ranks: int) -> int:
+        """Of one rank in a job of `ranks`."""
+        return int(self.memory_gib * 2**30) // (min(ranks, self.gpus_per_node) if self.device == "cpu" else 1)
+
+    def measurement(self, ranks: int) -> Measurement | None:
+        """The one taken with the nearest number of ranks on a host."""
+        local = min(ranks, self.gpus_per_node)
+        nearest = min(self.measured, key=lambda one: abs(one.ranks - local), default=None)
+        if nearest and self.device == "cpu" and nearest.ranks != local:
+            raise ConfigError(
+                f"{self.name} was not profiled with {local} ranks, and CPU ranks share the cores, so their speed "
+                f"depends on their number. Run `rankmesh profile --ranks {local}`."
+            )
+        return nearest
+
+
+def built_in_hardware() -> dict[str, Hardware]:
+    entries = msgspec.json.decode(resources.files(__package__).joinpath("gpus.json").read_bytes())
+    return {name: convert(entry | {"name": name}, Hardware, name) for name, entry in entries.items()}
+
+
+class Catalog:
+    """The built-in devices and, before them, those of a user's file."""
+
+    def __init__(self, path: str | None = None) -> None:
+        self._known = built_in_hardware()
+        self._own = {} if path is None else self._read(path)
+        self._known |= self._own
+
+    def find(self, name: str | None) -> Hardware:
+        """Without a name, the only device of the file."""
+        if name is None:
+            if len(self._own) == 1:
+                return next(iter(self._own.values()))
+            raise ConfigError(
+                f"Name a device with --gpu: {', '.join(self._own or self._known)}."
+                + ("" if self._own else " Or give a file with --hardware.")
+            )
+        if found := _named(name, self._own) or _named(name, self._known):
+            return found
+        raise ConfigError(
+            f"The GPU {name!r} is unknown. {advice(name, self._known)} "
+            "For another, describe it in a file and pass that as --hardware."
+        )
+
+    def _read(self, path: str) -> dict[str, Hardware]:
+        document = read_document(path)
+        if not isinstance(document, dict) or not document:
+            raise ConfigError(f"{path} must hold a JSON object: the keys of one device, or devices by their names.")
+        if all(isinstance(entry, dict) for entry in document.values()):
+            return {name: self._entry(entry | {"name": name}, f"{path}, {name}") for name, entry in document.items()}
+        only = self._entry({"name": document.get("like") or Path(path).stem} | document, path)
+        return {only.name: only}
+
+    def _entry(self, entry: dict[str, Any], where: str) -> Hardware:
+        """It starts from the built-in device that it is `like`, or that has its name."""
+        given = {
+            key: value for key, value in entry.items() if value is not None or key not in Hardware.__struct_fields__
+        }
+        like = given.pop("like", None)
+        base = _named(str(like or given["name"]), self._known)
+        if like and not base:
+            raise ConfigError(f"{where}: like={like!r} is not a built-in GPU. {advice(str(like), self._known)}")
+        inherited = msgspec.to_builtins(base) if base else {}
+        if "nic_gbit_s_per_gpu" in given:
+            inherited.pop("nic_gb_s_per_gpu", None)
+        # A figure that was measured says nothing once the nominal one that it belongs to has changed.
+        for nominal, follower in (
+            ("bf16_tflops", "best_measured_matmul_bf16_tflops"),
+            ("fp8_tflops", "best_measured_matmul_fp8_tflops"),
+            ("intra_node_gb_s_per_direction", "intra_node_pair_gb_s_per_direction"),
+        ):
+            if nominal in given and given[nominal] != inherited.get(nominal):
+                inherited.pop(follower, None)
+        return convert(inherited | given, Hardware, where)
+
+
+def _named(name: str, devices: dict[str, Hardware]) -> Hardware | None:
+    spellings = name.strip().lower(), f"{name.strip().lower()}-sxm"
+    return next((device for key, device in devices.items() if key.lower() in spellings), None)

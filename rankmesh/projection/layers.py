@@ -1,0 +1,122 @@
+"""The time and memory of one micro-batch in a layer of each kind and at the model's two ends."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rankmesh.projection.activations import Activations, activations, logits, without_recomputation
+from rankmesh.projection.collectives import Network
+from rankmesh.projection.constants import Constants
+from rankmesh.projection.costs import Cost, Part, Phases, no_cost, phases
+from rankmesh.projection.holdings import Held
+from rankmesh.projection.measurements import Measurement
+from rankmesh.projection.models import Architecture
+from rankmesh.projection.operations import Operations
+from rankmesh.projection.roofline import Roofline
+from rankmesh.projection.setup import Setup
+from rankmesh.projection.traffic import Traffic, Window
+from rankmesh.projection.workload import MicroBatch
+from rankmesh.spec.topology import Topology
+
+_LAYER_LAUNCH = 1.5e-3  # the host's seconds to launch a dense layer, forward and backward
+_FORWARD_LAUNCH = 0.45  # of the host's time
+_LEAST_COMPUTING = 0.25  # of a measured layer's time, however much the model says that its all-to-all took
+
+
+class Layer(NamedTuple):
+    cost: Cost
+    window: Phases  # the computing that hides no traffic yet
+    activations: Activations
+
+
+class Layers:
+    """A measured time takes the place of the roofline's.
+
+    Where the setup is not the one that was profiled, the roofline gives only the ratio between the two.
+    """
+
+    def __init__(self, setup: Setup, constants: Constants) -> None:
+        self._setup, self._constants = setup, constants
+        self.measurement = measurement = setup.hardware.measurement(setup.topology.ranks)
+        self.roofline = Roofline(setup, constants, measurement)
+        self.network = Network(setup.hardware, constants.of("intra_node"), measurement)
+        self.traffic = Traffic(setup, self.network)
+        self._operations: dict[str, Operations] = {}
+        if measurement:
+            self._profiled = _as_profiled(setup, measurement)
+            self._profiled_roofline = Roofline(self._profiled, constants, measurement)
+            self._profiled_operations = {
+                kind: Operations(self._profiled, self._profiled_roofline, kind) for kind in measurement.layers
+            }
+
+    def layer(self, kind: str, batch: MicroBatch, held: Held, kept: float = 1.0) -> Layer:
+        operations = self._of(kind)
+        cost = operations.layer(batch, kept)
+        whole = without_recomputation(self._setup, operations.shape, batch)
+        measured = self.measurement is not None and kind in self.measurement.layers
+        if measured:
+            whole = self._apply_measurement(kind, batch, cost, whole)
+        cost[Part.RECOMPUTATION, 1] = operations.recomputed(cost)
+        window = self.traffic.add_to_layer(cost, operations.shape, batch, held)
+        if not measured and self._setup.hardware.device == "gpu":
+            cost[Part.HOST] = self._waiting_for_host(cost, operations.shape.experts is not None)
+        return Layer(cost, window, activations(self._setup, operations.shape, batch, whole))
+
+    def ends(self, kind: str, batch: MicroBatch, held: Held) -> tuple[Cost, Cost, float]:
+        """The embedding, the head with the loss, and the bytes that those need for a moment."""
+        setup, embedding, head = self._setup, no_cost(), self._of(kind).head(batch)
+        size, rows = logits(setup, batch), batch.scored / setup.topology.cp
+        if self.measurement and rows:
+            as_profiled = MicroBatch(rows, 0, rows, 0)
+            modelled = next(iter(self._profiled_operations.values())).head(as_profiled).sum()
+            head *= self.measurement.head.seconds.at(rows) / modelled
+            size *= self.measurement.head.peak_bytes.at(rows) / logits(self._profiled, as_profiled)
+        sharding = self.traffic.sharding(held)
+        tensor = self.traffic.around_block(batch) / 2 * phases(1.0, 1.0)
+        embedding[Part.TENSOR_TRAFFIC] = head[Part.TENSOR_TRAFFIC] = tensor
+        # Nothing runs before the embedding's weights are there, or after its gradient. The head keeps its own.
+        embedding[Part.SHARDING_TRAFFIC] = sharding - phases(0.0, sharding[0])
+        if not setup.model.shape.tied_head:
+            window = Window(head[Part.HEAD_AND_LOSS, 0], head[Part.HEAD_AND_LOSS, 1:].sum())
+            head[Part.SHARDING_TRAFFIC] = window.exposed(embedding[Part.SHARDING_TRAFFIC])
+        return embedding, head, size
+
+    def _of(self, kind: str) -> Operations:
+        if kind not in self._operations:
+            self._operations[kind] = Operations(self._setup, self.roofline, kind)
+        return self._operations[kind]
+
+    def _apply_measurement(self, kind: str, batch: MicroBatch, cost: Cost, whole: Activations) -> Activations:
+        """Changes `cost`. The profile's own all-to-all is taken out here, and the setup's is added as its traffic."""
+        assert self.measurement
+        timing, operations = self.measurement.layers[kind], self._profiled_operations[kind]
+        modelled = operations.layer(batch)
+        exchanged = Traffic(self._profiled, self.network).experts(operations.shape, batch)
+        for column, (rates, span) in enumerate(((timing.forward, slice(0, 1)), (timing.backward, slice(1, 3)))):
+            total = rates.seconds(batch)
+            computing = max(total - exchanged, _LEAST_COMPUTING * total)
+            call = min(rates.call, computing)
+            cost[:, span] *= (computing - call) / (modelled[:, span].sum() or 1.0)
+            cost[Part.HOST, column] = call
+        expected = without_recomputation(self._profiled, operations.shape, batch)
+        measured = timing.kept_bytes * batch.tokens, timing.working_bytes * batch.tokens
+        return Activations(*(a * b / (c or 1.0) for a, b, c in zip(whole, measured, expected, strict=True)))
+
+    def _waiting_for_host(self, cost: Cost, has_experts: bool) -> Phases:
+        """The host launches ahead of the device, so it shows only as its time nears the device's."""
+        launch = self._constants.of("expert_launch") if has_experts else _LAYER_LAUNCH
+        host = launch * phases(
+            _FORWARD_LAUNCH, 1 - _FORWARD_LAUNCH + _FORWARD_LAUNCH * (self._setup.recompute == "full")
+        )
+        device = phases(cost[:, 0].sum(), cost[:, 1:].sum())
+        return np.cbrt(host**3 + device**3) - device
+
+
+def _as_profiled(setup: Setup, measurement: Measurement) -> Setup:
+    return Setup(
+        model=Architecture("profiled", measurement.shape),
+        hardware=setup.hardware,
+        topology=Topology(dp=measurement.ranks, ep=measurement.ep),
+        lora=measurement.lora,
+        dtype=measurement.dtype,
+    )

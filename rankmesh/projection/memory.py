@@ -1,0 +1,62 @@
+"""The peak memory of each pipeline rank."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rankmesh.projection.holdings import FROZEN, TRAINABLE, Held, copies
+from rankmesh.projection.setup import Setup
+
+# Of a device's nominal memory. On a GPU the rest is the driver's, the context's and the collectives'.
+_USABLE = {"gpu": 0.93, "cpu": 0.9}
+
+
+class Memory(NamedTuple):
+    """Bytes; each field has one entry a pipeline rank."""
+
+    weights: np.ndarray
+    gradients: np.ndarray
+    optimizer: np.ndarray
+    activations: np.ndarray
+    logits: np.ndarray
+    buffers: np.ndarray  # gathered weights, gradients on their way, and the running layer's temporaries
+    overhead: np.ndarray  # what the allocator holds back, and on a CPU, the program itself
+
+    @property
+    def peaks(self) -> np.ndarray:
+        return np.sum(self, axis=0)
+
+
+class State(NamedTuple):
+    weights: np.ndarray
+    gradients: np.ndarray
+    optimizer: np.ndarray
+    buffers: np.ndarray
+
+
+def usable_bytes(setup: Setup) -> float:
+    return _USABLE[setup.hardware.device] * setup.hardware.memory_bytes(setup.topology.ranks)
+
+
+def state(setup: Setup, held: Held, layer: Held, embedding: Held) -> State:
+    """`held` is [ranks, 2, 2]. `layer` is of the largest layer."""
+    size, sharing = setup.value_bytes, copies(setup.topology)
+    whole, shard = held.sum(axis=2), (held / sharing).sum(axis=2)
+    frozen, trainable, owned = whole[:, FROZEN], whole[:, TRAINABLE], shard[:, TRAINABLE]
+    fp8 = setup.dtype == "fp8"
+    if setup.sharding == "full":  # the shards of trainable weights are their float32 masters
+        if setup.topology.pp > 1:
+            buffers = (1 if fp8 else size) * (frozen + trainable) + setup.framework.gradient_bytes * trainable
+        else:  # this layer and the next, the embedding and the head, and a gradient before and after its cast
+            largest = max(layer[TRAINABLE].sum(), embedding[TRAINABLE].sum())
+            ends = (1 if setup.model.shape.tied_head else 2) * embedding.sum()
+            buffers = np.full(len(held), size * (2 * layer.sum() + ends) + (size + 4) * largest)
+        return State(size * shard[:, FROZEN] + 4 * owned, 4 * owned, 8 * owned, buffers)
+    stateful = trainable if setup.sharding == "none" else owned
+    summed = (held[:, TRAINABLE] / sharing * (sharing > 1)).sum(axis=1) * (setup.sharding == "optimizer")
+    return State(
+        weights=(size + fp8) * (frozen + trainable),
+        gradients=max(setup.framework.gradient_bytes, size) * trainable,
+        optimizer=(8 if setup.dtype == "float32" else 12) * stateful,
+        buffers=4 * summed * (not setup.framework.overlaps_weights) + size * embedding[TRAINABLE].sum(),
+    )

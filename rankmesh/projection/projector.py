@@ -1,0 +1,217 @@
+"""A whole step: the micro-batches through the pipeline, the gradients' traffic, the optimizer, and the peak memory."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from rankmesh.packing.cost import Cost as Work
+from rankmesh.projection.constants import Constants, fitted_constants
+from rankmesh.projection.costs import Part
+from rankmesh.projection.greedy import greedy_v
+from rankmesh.projection.holdings import TRAINABLE, Held, copies, held
+from rankmesh.projection.layers import Layers
+from rankmesh.projection.memory import Memory, state, usable_bytes
+from rankmesh.projection.models import layer_kinds
+from rankmesh.projection.schedules import trainers_table, zero_bubble, zero_bubble_v
+from rankmesh.projection.setup import Setup
+from rankmesh.projection.simulation import Load, Loads, Timeline, simulate
+from rankmesh.projection.solver import improve
+from rankmesh.projection.stages import Passage, Pieces, Stages
+from rankmesh.projection.traffic import Traffic, Window
+from rankmesh.projection.workload import MicroBatch, Step
+
+T = TypeVar("T")
+
+_BUCKET_BYTES = 64 << 20  # gradients travel in pieces of at least this size
+_OPTIMIZER_BYTES = 38  # a parameter: Adam reads 16 and writes 12; then the norm, the cast and clearing the gradient
+
+
+class Projection(NamedTuple):
+    setup: Setup
+    parts: dict[str, float]  # seconds, which add up to the step
+    memory: Memory
+    tokens: float  # of a step: the sum of the samples' lengths
+    packed_tokens: float
+    micro_batches: int  # of the slowest replica
+    timeline: Timeline | None  # of a pipeline, unless it was only estimated
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def peak_bytes(self) -> float:
+        return float(self.memory.peaks.max())
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= usable_bytes(self.setup)
+
+
+class Projector:
+    """Remembers what it has computed, so its setups may differ only in topology, recomputation and schedule."""
+
+    def __init__(self, setup: Setup, constants: Constants | None = None) -> None:
+        self.constants = constants or fitted_constants()
+        kinds = layer_kinds(setup.model.shape)
+        self._kinds = list(dict.fromkeys(kinds))
+        self._kind_numbers = [self._kinds.index(kind) for kind in kinds]
+        self._work = Work.of(setup.model.shape)
+        self._memo: dict[Hashable, Any] = {}
+
+    def project(self, setup: Setup, steps: Sequence[Step], solver_seconds: float = 0.0) -> Projection:
+        """The mean time and the largest memory of `steps`. With `solver_seconds`, the schedule is improved first."""
+        each = [self._step(setup, step, False, solver_seconds / len(steps)) for step in steps]
+        parts = {name: float(np.mean([one.parts[name] for one in each])) for name in each[0].parts}
+        fullest = max(each, key=lambda one: one.peak_bytes)
+        tokens, packed = (float(np.mean([step[field] for step in steps])) for field in (1, 2))
+        named = replace(setup, schedule="solver") if solver_seconds else setup
+        return Projection(named, parts, fullest.memory, tokens, packed, each[0].micro_batches, each[0].timeline)
+
+    def estimate(self, setup: Setup, step: Step) -> Projection:
+        """With a closed form for 1F1B in place of the simulation: quick enough for thousands of setups."""
+        return self._step(setup, step, True, 0.0)
+
+    def _remembered(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return self._memo[key]
+
+    def _step(self, setup: Setup, step: Step, quick: bool, solver_seconds: float) -> Projection:
+        topology = setup.topology
+        stages = self._remembered(
+            (topology.pp, topology.virtual_stages, setup.schedule), lambda: Stages(setup, self._kind_numbers)
+        )
+        layer_held, embedding_held = self._remembered((topology.tp, topology.ep), lambda: self._held(setup))
+        # A layer's cost depends on the rest of the topology only where its weights are gathered from other ranks.
+        key = (
+            topology.tp,
+            topology.cp,
+            topology.ep,
+            topology.ranks,
+            setup.recompute,
+            setup.sharding == "full" and topology,
+        )
+        layers = self._remembered(key, lambda: Layers(setup, self.constants))
+        traffic, batches = Traffic(setup, layers.network), self._slowest(setup, step)
+        largest = max((batch for replica in step.replicas for batch in set(replica)), key=lambda batch: batch.tokens)
+        passages = {
+            batch: stages.passage(self._remembered((key, batch), lambda b=batch: self._pieces(setup, layers, b)))  # type: ignore[misc]
+            for batch in {*batches, largest}
+        }
+        total = sum(count * passages[batch].cost for batch, count in Counter(batches).items())
+        by_rank = stages.on_rank @ np.sum(total, axis=2)
+        busiest = by_rank[by_rank.sum(axis=1).argmax()]
+        timeline, seconds, kept = None, busiest.sum(), stages.on_rank @ passages[largest].kept
+        if topology.pp > 1 and quick:
+            seconds, kept = _closed_form(
+                setup, by_rank.sum(axis=1), kept, len(batches), traffic.between_stages(largest)
+            )
+        elif topology.pp > 1:
+            timeline = _run_schedule(setup, _loads(batches, passages, traffic), solver_seconds)
+            seconds, kept = timeline.seconds, np.maximum(timeline.held, kept)
+
+        held_by_rank = stages.held(layer_held, embedding_held)
+        parts = {part.name.lower(): value for part, value in zip(Part, busiest.tolist(), strict=True)}
+        parts["pipeline_bubble"] = max(float(seconds - busiest.sum()), 0.0)
+        parts |= _after_passes(setup, layers, traffic, stages, held_by_rank, passages[batches[-1]])
+        # Stages wait for each other only through the schedule, whose slack absorbs their jitter.
+        doublings = math.log2(topology.ranks / topology.pp / (layers.measurement.ranks if layers.measurement else 1))
+        parts["stragglers"] = max(doublings, 0.0) * self.constants.of("straggling") * sum(parts.values())
+        fixed = state(setup, held_by_rank, max(layer_held, key=np.sum), embedding_held)
+        logits = stages.on_rank[:, -1] * max(passage.logits for passage in passages.values())
+        used = (*fixed[:3], kept, logits, fixed.buffers + passages[largest].working)
+        memory = Memory(*used, overhead=self._overhead(layers, sum(used)))
+        return Projection(setup, parts, memory, step.tokens, step.packed_tokens, len(batches), timeline)
+
+    def _overhead(self, layers: Layers, used: Any) -> np.ndarray:
+        if layers.measurement and layers.measurement.idle_bytes:
+            return np.full(len(used), layers.measurement.idle_bytes)
+        return (self.constants.of("allocator") - 1) * used
+
+    def _held(self, setup: Setup) -> tuple[Held, Held]:
+        layers, embeddings = zip(*(held(setup, kind) for kind in self._kinds), strict=True)
+        return np.array(layers), embeddings[0]
+
+    def _pieces(self, setup: Setup, layers: Layers, batch: MicroBatch) -> Pieces:
+        layer_held, embedding_held = self._memo[setup.topology.tp, setup.topology.ep]
+        each = [layers.layer(kind, batch, own) for kind, own in zip(self._kinds, layer_held, strict=True)]
+        last = each[number := self._kind_numbers[-1]]
+        if setup.framework.skips_unscored and batch.scored < batch.tokens:
+            last = layers.layer(self._kinds[number], batch, layer_held[number], batch.scored / batch.tokens)
+        return Pieces(each, last, *layers.ends(self._kinds[0], batch, embedding_held))
+
+    def _slowest(self, setup: Setup, step: Step) -> Sequence[MicroBatch]:
+        """Replicas that share experts or weights wait for each other at every micro-batch."""
+        if len(step.replicas) == 1:
+            return step.replicas[0]
+        rates, topology = self._work, setup.topology
+
+        def work(batch: MicroBatch) -> float:
+            return rates.token * batch.tokens + rates.pair * batch.pairs + rates.head_row * batch.scored
+
+        if (topology.tp * topology.cp) % topology.ep or setup.sharding == "full":
+            places = range(max(map(len, step.replicas)))
+            return [max((one[place] for one in step.replicas if place < len(one)), key=work) for place in places]
+        return max(step.replicas, key=lambda replica: sum(map(work, replica)))
+
+
+def _loads(batches: Sequence[MicroBatch], passages: dict[MicroBatch, Passage], traffic: Traffic) -> Loads:
+    columns = {}
+    for batch, passage in passages.items():
+        pairs = zip(passage.cost.sum(axis=1).tolist(), passage.kept.tolist(), strict=True)
+        link = traffic.between_stages(batch)
+        columns[batch] = [Load(forward, input, weight, size, link) for (forward, input, weight), size in pairs]
+    return list(zip(*(columns[batch] for batch in batches), strict=True))
+
+
+def _run_schedule(setup: Setup, loads: Loads, solver_seconds: float) -> Timeline:
+    """The searching schedules may hold as much as 1F1B's first rank does, or as the table that they start from."""
+    ranks, count = setup.topology.pp, len(loads[0])
+    cap = len(loads) * max(load.size for stage in loads for load in stage)
+    if setup.schedule == "zbv-greedy":
+        table = greedy_v(ranks, loads, cap)
+    elif setup.schedule in ("1f1b", "solver"):  # the solver itself is given the setup that it is to start from
+        table = trainers_table(ranks, setup.topology.virtual_stages, count)
+    else:
+        table = (zero_bubble_v if setup.schedule == "zbv" else zero_bubble)(ranks, count)
+    timeline = simulate(table, loads)
+    return improve(table, loads, max(timeline.held), solver_seconds) if solver_seconds else timeline
+
+
+def _closed_form(setup: Setup, work: np.ndarray, kept: np.ndarray, count: int, link: float) -> tuple[float, np.ndarray]:
+    """From each rank's seconds for all `count` micro-batches, and its bytes for one."""
+    ranks, virtual = setup.topology.pp, setup.topology.virtual_stages
+    rounds = math.ceil(count / ranks)
+    slots = max(count * virtual, (rounds * virtual - 1) * ranks + count - (rounds - 1) * ranks)
+    seconds = (work.max() * slots + (work.sum() - work.max())) / (count * virtual) + 2 * link * (setup.stages - 1)
+    if virtual == 1:  # without slack, every round waits for the links
+        seconds += 2 * link * (ranks - 1) * (rounds - 1)
+    ahead = np.arange(ranks)[::-1]
+    in_flight = ahead + 1 if virtual == 1 else (2 * ahead + (virtual - 1) * ranks + 1) / virtual
+    return seconds, kept * np.minimum(in_flight, count)
+
+
+def _after_passes(
+    setup: Setup, layers: Layers, traffic: Traffic, stages: Stages, held_by_rank: Held, last: Passage
+) -> dict[str, float]:
+    """Gradients can travel during the last backward pass, and new weights during the next step's first forward pass."""
+    rank = int(held_by_rank[:, TRAINABLE].sum(axis=1).argmax())
+    own, overlaps = held_by_rank[rank], (setup.framework.overlaps_weights, setup.framework.overlaps_gradients)
+    buckets = max(min(int(stages.layers[rank]), int(4 * own[TRAINABLE].sum() / _BUCKET_BYTES)), 1)
+    sent = traffic.after_step(own, buckets)
+    # A CPU has no cores to spare for it. A pipeline's rank also has the time in which the pipeline fills and drains.
+    passes = min(setup.topology.pp, 2) * (setup.hardware.device == "gpu")
+    window = Window(*((stages.on_rank[rank] @ last.window)[:2] * overlaps * passes))
+    updated = (own[TRAINABLE] / (1 if setup.sharding == "none" else copies(setup.topology))).sum()
+    each = layers.roofline.stream(_OPTIMIZER_BYTES * min(layers.roofline.passes, 2))
+    measurement = layers.measurement
+    return {
+        "gradient_traffic": float(window.exposed(sent, sent * (1 - 1 / buckets)).sum()),
+        "optimizer": float(updated * (measurement.optimizer_seconds if measurement else each)),
+        "controller": measurement.step_seconds if measurement else 0.0,
+    }

@@ -1,0 +1,133 @@
+"""What a layer sends, and how much of that its own computing hides."""
+
+import numpy as np
+
+from rankmesh.projection.collectives import Network, Ring
+from rankmesh.projection.costs import Cost, Part, Phases, phases
+from rankmesh.projection.holdings import TRAINABLE, Held, copies
+from rankmesh.projection.measurements import Collective
+from rankmesh.projection.setup import Setup
+from rankmesh.projection.workload import MicroBatch
+from rankmesh.spec.placement import kv_copies
+from rankmesh.spec.shape import ModelShape
+
+_INTERFERENCE = 0.1  # hidden traffic still takes this share of its time from the computing, whose cores it uses
+
+
+class Window:
+    """Seconds of computing that traffic can hide behind. Each second hides only one, so nothing counts twice."""
+
+    def __init__(self, forward: float, backward: float) -> None:
+        self.left = phases(forward, backward)
+
+    def exposed(self, traffic: Phases, at_most: Phases | float = np.inf) -> Phases:
+        hidden = np.minimum(np.minimum(traffic, at_most), self.left)
+        self.left = self.left - hidden
+        return traffic - (1 - _INTERFERENCE) * hidden
+
+
+class Traffic:
+    def __init__(self, setup: Setup, network: Network) -> None:
+        self._setup, self._network, self._topology = setup, network, setup.topology
+        self._repeats = setup.recompute == "full"
+
+    def add_to_layer(self, cost: Cost, shape: ModelShape, batch: MicroBatch, held: Held) -> Phases:
+        """Fills in the traffic of the one layer of `shape`. Returns the computing that is left to hide more."""
+        framework, both_ways = self._setup.framework, _both_ways(cost)
+        window = Window(*both_ways.sum(axis=0)[:2])
+        tensor = self._tensor(shape, batch)
+        cost[Part.TENSOR_TRAFFIC] = window.exposed(tensor, framework.tensor_overlap * tensor)
+        beside = both_ways[Part.ATTENTION] * framework.overlaps_context
+        cost[Part.CONTEXT_TRAFFIC] = window.exposed(self._context(shape, batch), beside)
+        if shape.experts:
+            one_way = self.experts(shape, batch)
+            traffic = phases(one_way, one_way * (1 + self._repeats))
+            cost[Part.EXPERT_TRAFFIC] = window.exposed(traffic, self._beside_experts(cost, shape))
+        # While a rank waits for the links inside its node, its NIC is free.
+        topology, node = self._topology, self._setup.hardware.gpus_per_node
+        for part, span in ((Part.TENSOR_TRAFFIC, topology.tp), (Part.EXPERT_TRAFFIC, topology.ep)):
+            window.left += cost[part] * (span <= node < topology.ranks // topology.pp)
+        cost[Part.SHARDING_TRAFFIC] = window.exposed(self.sharding(held))
+        return window.left
+
+    def experts(self, shape: ModelShape, batch: MicroBatch) -> float:
+        """To the experts and back, in one direction of the pass."""
+        if not shape.experts:
+            return 0.0
+        setup, topology = self._setup, self._topology
+        size = batch.tokens / (topology.tp * topology.cp) * shape.hidden * setup.value_bytes * setup.expert_imbalance
+        once = setup.framework.expert_overlap != "none"
+        return 2 * self._network.dispatch(size, shape.experts.top_k, Ring(topology.ep), once)
+
+    def sharding(self, held: Held) -> Phases:
+        """Fully sharded weights are gathered for each pass. Under a pipeline they stay whole for a step instead."""
+        if self._setup.sharding != "full" or self._topology.pp > 1:
+            return phases()
+        gather = self._among_copies("all_gather", held.sum(axis=0) * self._setup.value_bytes)
+        return phases(gather, gather + self._reduction("reduce_scatter", held))
+
+    def after_step(self, held: Held, buckets: int) -> Phases:
+        """For a rank's parameters: gathering the new weights, which a forward pass can hide, and summing gradients."""
+        setup = self._setup
+        if setup.sharding == "none":
+            return buckets * phases(0.0, self._reduction("all_reduce", held / buckets))
+        if setup.sharding == "full" and self._topology.pp == 1:
+            return phases()
+        changed = held.sum(axis=0) if setup.sharding == "full" else held[TRAINABLE]
+        gather = self._among_copies("all_gather", changed / buckets * setup.value_bytes)
+        return buckets * phases(gather, self._reduction("reduce_scatter", held / buckets))
+
+    def between_stages(self, batch: MicroBatch) -> float:
+        topology = self._topology
+        size = batch.tokens / (topology.tp * topology.cp) * self._setup.model.shape.hidden * self._setup.value_bytes
+        return self._network.seconds("send", size, Ring(topology.pp, topology.ranks // topology.pp))
+
+    def around_block(self, batch: MicroBatch) -> float:
+        """A block's input is gathered and its output summed, or without sequence parallelism, all-reduced."""
+        setup, ring = self._setup, Ring(self._topology.tp)
+        size = batch.tokens / self._topology.cp * setup.model.shape.hidden * setup.value_bytes
+        if not setup.sequence_parallel:
+            return self._network.seconds("all_reduce", size, ring)
+        return self._network.seconds("all_gather", size, ring) + self._network.seconds("reduce_scatter", size, ring)
+
+    def _tensor(self, shape: ModelShape, batch: MicroBatch) -> Phases:
+        """Routed experts are not split over the tensor-parallel ranks."""
+        setup = self._setup
+        blocks = 1 if shape.experts and not shape.experts.shared_intermediate else 2
+        regathers = setup.sequence_parallel and setup.framework.regathers and setup.recompute != "full"
+        again = 1.0 if self._repeats else 0.5 * regathers
+        return blocks * self.around_block(batch) * phases(1.0, 1.0 + again)
+
+    def _context(self, shape: ModelShape, batch: MicroBatch) -> Phases:
+        """Attention gathers keys and values; DeltaNet trades tokens for heads and back."""
+        topology, seconds = self._topology, self._network.seconds
+        ring, size = Ring(topology.cp, topology.tp), batch.tokens / topology.tp * self._setup.value_bytes
+        if delta := shape.delta_net:
+            widths = sum(delta.conv_sections), delta.conv_sections[2]
+            forward = backward = sum(seconds("all_to_all", size / topology.cp * width, ring) for width in widths)
+        else:
+            size *= shape.kv_heads * shape.head_size * kv_copies(shape, topology)
+            forward, backward = 2 * seconds("all_gather", size, ring), 2 * seconds("reduce_scatter", size, ring)
+        return phases(forward, backward + forward * (self._repeats or self._setup.framework.overlaps_context))
+
+    def _beside_experts(self, cost: Cost, shape: ModelShape) -> Phases | float:
+        """`shared` hides it behind the shared expert and the experts' weight gradients; `full` behind another pass."""
+        level, experts = self._setup.framework.expert_overlap, shape.experts
+        if level != "shared" or not experts:
+            return np.inf if level == "full" else 0.0
+        shared = experts.shared_intermediate / (experts.top_k * experts.intermediate)
+        return _both_ways(cost)[Part.EXPERTS] * shared + phases(0.0, cost[Part.EXPERTS, 2])
+
+    def _reduction(self, collective: Collective, held: Held) -> float:
+        return self._among_copies(collective, held[TRAINABLE] * self._setup.framework.gradient_bytes)
+
+    def _among_copies(self, collective: Collective, sizes: np.ndarray) -> float:
+        rings = map(Ring, copies(self._topology).tolist(), (self._topology.tp, self._topology.ep))
+        return sum(
+            self._network.seconds(collective, size, ring) for size, ring in zip(sizes.tolist(), rings, strict=True)
+        )
+
+
+def _both_ways(cost: Cost) -> Cost:
+    """With the weights' gradient counted in the backward pass."""
+    return cost @ np.array([[1.0, 0, 0], [0, 1, 0], [0, 1, 0]])

@@ -1,0 +1,130 @@
+"""The micro-batches of a step, reduced to the counts that time and memory depend on."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from msgspec.structs import replace
+
+from rankmesh.packing.cost import Cost
+from rankmesh.packing.forest import build_forest
+from rankmesh.packing.lineup import Lineup
+from rankmesh.packing.scheduler import schedule
+from rankmesh.packing.thd import lay_out
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.sample import Sample, head_positions
+from rankmesh.spec.shape import ModelShape
+from rankmesh.spec.topology import Topology
+
+_MOST_SCHEDULED = 1 << 22  # tokens a replica; with more, there are micro-batches enough for any pipeline
+
+
+class MicroBatch(NamedTuple):
+    """Of a whole replica."""
+
+    tokens: float  # after sharing, with padding
+    pairs: float  # of a query and a key that it sees
+    scored: float  # rows that go through the head
+    nodes: float  # of the forest
+
+    @classmethod
+    def of_sequences(cls, count: int, length: int) -> Self:
+        return cls(count * length, count * length * (length + 1) / 2, count * length, count)
+
+    @classmethod
+    def of_samples(cls, samples: Sequence[Sample], topology: Topology, max_tokens: int | None = None) -> Self:
+        if not samples:
+            return cls(0, 0, 0, 0)
+        forest = build_forest([sample.tokens for sample in samples], max_tokens)
+        scored = np.concatenate([rows[head_positions(one)] for one, rows in zip(samples, forest.rows, strict=True)])
+        tokens = lay_out(forest, topology).partition.size
+        return cls(tokens, int((forest.positions + 1).sum()), len(np.unique(scored)), len(forest.nodes))
+
+    def times(self, factor: float) -> "MicroBatch":
+        return MicroBatch(*(factor * count for count in self))
+
+
+class Step(NamedTuple):
+    replicas: tuple[tuple[MicroBatch, ...], ...]  # replicas that do the same may be listed once
+    tokens: int  # the sum of the samples' lengths
+    packed_tokens: float
+
+
+def fixed_step(seq_len: int, batch_size: int, micro_batch: int, dp: int) -> Step:
+    """Sequences of one length that share nothing. The replica with the most of them sets the pace."""
+    whole, rest = divmod(math.ceil(batch_size / dp), micro_batch)
+    batches = (MicroBatch.of_sequences(micro_batch, seq_len),) * whole
+    batches += (MicroBatch.of_sequences(rest, seq_len),) * (rest > 0)
+    return Step((batches,), seq_len * batch_size, seq_len * batch_size)
+
+
+class Sequences:
+    """Steps of `samples` sequences of one length, each token scored."""
+
+    def __init__(self, length: int, samples: int, shape: ModelShape | None) -> None:
+        """With a `shape` the trainer's scheduler cuts them, which for a pipeline may be finer than it has to."""
+        self.longest, self.samples, self.tokens, self._shape = length, samples, length * samples, shape
+
+    def steps(self, topology: Topology, max_tokens: int) -> list[Step]:
+        _check_length(self.longest, max_tokens)
+        count = math.ceil(self.samples / topology.dp)
+        if not self._shape or max_tokens < 2 * self.longest or count * self.longest > _MOST_SCHEDULED:
+            return [self.even_step(topology.dp, max_tokens)]
+        tokens = [np.full(self.longest, first) for first in range(count)]
+        lineup = Lineup([[Sample(one, one + 1)] for one in tokens], Cost.of(self._shape))
+        (replica,) = schedule(lineup, replace(topology, dp=1, ep=1), max_tokens)
+        batches = tuple(MicroBatch.of_sequences(len(indexes), self.longest) for indexes in replica)
+        return [Step((batches,), self.tokens, self.tokens)]
+
+    def even_step(self, dp: int, max_tokens: int) -> Step:
+        return fixed_step(self.longest, self.samples, max_tokens // self.longest, dp)
+
+
+class Batches:
+    """Some steps' real samples, which the trainer's own scheduler deals out."""
+
+    def __init__(self, batches: Sequence[Sequence[Sample]], shape: ModelShape) -> None:
+        self._batches = batches
+        self._lineups = [Lineup([[sample] for sample in batch], Cost.of(shape)) for batch in batches]
+        self.longest = max(int(lineup.tokens.max()) for lineup in self._lineups)
+        self.samples = max(map(len, batches))
+        self.tokens = round(sum(len(sample.tokens) for batch in batches for sample in batch) / len(batches))
+        # A mean step as one forest, with all the sharing that there is, and the prefix that a cut makes repeat.
+        self._whole = MicroBatch(*np.mean([MicroBatch.of_samples(one, Topology()) for one in batches], 0).tolist())
+        self._repeated = (self.tokens - self._whole.tokens) / max(self.samples - 1, 1)
+
+    def steps(self, topology: Topology, max_tokens: int) -> list[Step]:
+        _check_length(self.longest, max_tokens)
+        steps = []
+        for samples, lineup in zip(self._batches, self._lineups, strict=True):
+            replicas = tuple(
+                tuple(MicroBatch.of_samples([samples[i] for i in indexes], topology, max_tokens) for indexes in replica)
+                for replica in schedule(lineup, topology, max_tokens)
+            )
+            packed = sum(batch.tokens for replica in replicas for batch in replica)
+            steps.append(Step(replicas, sum(len(sample.tokens) for sample in samples), packed))
+        return steps
+
+    def even_step(self, dp: int, max_tokens: int) -> Step:
+        """A quick stand-in for `steps`: the work in equal parts."""
+        new = (self._whole.tokens - self._repeated) / min(dp, self.samples)
+        count = min(math.ceil(new / max(max_tokens - self._repeated, 1)), math.ceil(self.samples / dp)) or 1
+        tokens = new / count + self._repeated
+        batch = self._whole.times(tokens / self._whole.tokens)._replace(scored=self._whole.scored / dp / count)
+        return Step(((batch,) * count,), self.tokens, tokens * count * dp)
+
+
+Demand = Sequences | Batches
+
+
+def budgets(demand: Demand, dp: int) -> list[int]:
+    """Values of `max_tokens`, doubling from the longest sample to one that holds a replica's whole share."""
+    share = max(demand.tokens / dp, demand.tokens / demand.samples * math.ceil(demand.samples / dp))
+    first = demand.longest if isinstance(demand, Sequences) else math.ceil(demand.longest / 256) * 256
+    return [first << doublings for doublings in range(max(math.ceil(math.log2(share / first)), 0) + 1)]
+
+
+def _check_length(longest: int, max_tokens: int) -> None:
+    if longest > max_tokens:
+        raise ConfigError(f"A sample has {longest:,} tokens, but --max-tokens is {max_tokens:,}. Raise it.")

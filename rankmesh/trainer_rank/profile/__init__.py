@@ -1,0 +1,1 @@
+"""The part of `rankmesh profile` that runs the engine."""

@@ -1,0 +1,176 @@
+"""The timings of a profile. `measure` runs in the controller, and the functions that it names on every rank."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from rankmesh.packing.forest import build_forest
+from rankmesh.projection.measurements import Collective, Curve, HeadTiming, LayerTiming, Measurement, Rates
+from rankmesh.projection.models import layer_kinds, only_kind
+from rankmesh.projection.workload import MicroBatch
+from rankmesh.spec.adam import Adam
+from rankmesh.spec.sample import Sample
+from rankmesh.spec.topology import Topology
+from rankmesh.trainer_rank.engine import Engine
+from rankmesh.trainer_rank.heads import Heads
+from rankmesh.trainer_rank.model.decoder import embed, final_hidden, run_layers
+from rankmesh.trainer_rank.model.parts import Model
+from rankmesh.trainer_rank.model.rank_batch import RankBatch
+from rankmesh.trainer_rank.parallel.group import Group
+from rankmesh.trainer_rank.profile.bench import Bench, Phases
+from rankmesh.trainer_rank.profile.request import Request
+from rankmesh.trainer_rank.ranks import Ranks
+
+_MESSAGE_BYTES = {"cpu": (1 << 12, 1 << 18, 1 << 21, 1 << 24), "cuda": (1 << 12, 1 << 20, 1 << 24, 1 << 28)}
+_PRODUCT_SIZE = {"cpu": 1024, "cuda": 8192}
+_COPY_BYTES = {"cpu": 1 << 26, "cuda": 1 << 30}
+
+
+def measure(ranks: Ranks, request: Request, step_seconds: float) -> Measurement:
+    """The ranks wait for each other in a step, so the slowest one's figures count."""
+
+    def slowest(command: Callable[..., Any], *arguments: Any) -> list[np.ndarray]:
+        return [np.max(figures, axis=0) for figures in zip(*ranks.call(command, request, *arguments), strict=True)]
+
+    layers, batches = {}, [MicroBatch.of_samples(samples, Topology()) for samples in _forests(request)]
+    for kind in dict.fromkeys(layer_kinds(request.shape)):
+        seconds, sizes = slowest(_layers, kind)
+        forward, backward = (Rates.fit(batches, phase) for phase in seconds.T)
+        layers[kind] = LayerTiming(forward, backward, *sizes.tolist())
+    head_seconds, head_bytes = (Curve(_head_rows(request), tuple(one.tolist())) for one in slowest(_head))
+    product, copy, optimizer, idle_bytes = map(float, slowest(_device))
+    collectives = ranks.call(_collectives, request)[0] if request.ranks > 1 else {}
+    return Measurement(
+        ranks=request.ranks,
+        shape=request.shape,
+        ep=request.ep,
+        lora=request.lora,
+        dtype=request.dtype,
+        matmul_tflops=1e-12 / product,
+        memory_gb_s=1e-9 / copy,
+        layers=layers,
+        head=HeadTiming(head_seconds, head_bytes),
+        optimizer_seconds=optimizer,
+        step_seconds=step_seconds,
+        idle_bytes=idle_bytes,
+        collectives=collectives,
+    )
+
+
+def _samples(vocab: int, prompt: int, count: int, length: int) -> list[Sample]:
+    tokens = np.random.default_rng(0).integers(vocab, size=(count, prompt + length))
+    tokens[:, :prompt], tokens[:, prompt] = tokens[0, :prompt], np.arange(count) % vocab
+    return [Sample(row, (row + 1) % vocab) for row in tokens]
+
+
+def _forests(request: Request) -> list[list[Sample]]:
+    """Short and long, few and many, flat and shared: enough to tell what a call, a token, a pair and a node cost."""
+    unit = request.tokens // 32
+    sizes = [(0, 1, 2 * unit), (0, 2, 4 * unit), (0, 32, unit), (0, 4, 8 * unit), (16 * unit, 8, 2 * unit)]
+    return [_samples(request.shape.vocab, *size) for size in (*sizes, (0, 1, 32 * unit), (48 * unit, 4, 4 * unit))]
+
+
+def _head_rows(request: Request) -> tuple[int, ...]:
+    return tuple(request.tokens // part for part in (32, 8, 2, 1))
+
+
+def _batch(model: Model, samples: list[Sample]) -> RankBatch:
+    return RankBatch(model, build_forest([sample.tokens for sample in samples]))
+
+
+def _layers(engine: Engine, request: Request, kind: str) -> tuple[np.ndarray, np.ndarray]:
+    """For one layer: each forest's seconds forward and backward, and the bytes a token that it keeps and works with."""
+    with Bench(engine, request) as bench:
+        model, _ = bench.model(only_kind(request.shape, kind, request.layers), lambda name: ".layers." in name)
+
+        def work(samples: list[Sample], count: int = request.layers) -> Phases:
+            batch = _batch(model, samples)
+            x = torch.randn(batch.length, model.shape.hidden, device=bench.device).to(bench.dtype)
+
+            def phases() -> Iterator[None]:
+                out = run_layers(model, range(count), x.detach().requires_grad_(), batch, batch.all_rows, False)
+                yield
+                out.backward(x)
+                yield
+
+            return phases
+
+        works = [work(samples) for samples in _forests(request)]
+        seconds, largest = bench.seconds(works) / request.layers, _forests(request)[-1]
+        one, every = (bench.peak_bytes(work(largest, count)) for count in (1, request.layers))
+        kept = max(every - one, 0) / (request.layers - 1)
+        return seconds, np.array([kept, max(one - kept, 0)]) / _batch(model, largest).length
+
+
+def _head(engine: Engine, request: Request) -> tuple[np.ndarray, np.ndarray]:
+    """With all that a micro-batch costs outside the layers: its forest, the embedding and the loss."""
+    with Bench(engine, request) as bench:
+        model, _ = bench.model(request.shape, lambda name: ".layers." not in name)
+
+        def phases(samples: list[Sample]) -> Iterator[None]:
+            batch = _batch(model, samples)
+            heads, x = Heads(model, batch, samples), embed(model, batch)
+            heads(final_hidden(model, x.requires_grad_(), heads.wanted)).logprobs.sum().backward()
+            yield
+
+        works = [partial(phases, _samples(model.shape.vocab, 0, 1, rows)) for rows in _head_rows(request)]
+        return bench.seconds(works)[:, 0], np.array([bench.peak_bytes(work) for work in works])
+
+
+def _device(engine: Engine, request: Request) -> tuple[float, ...]:
+    """Seconds for an operation of a product, a byte of a copy and a parameter of the optimizer; and the idle bytes."""
+    with Bench(engine, request) as bench:
+        idle_bytes = bench.settled_bytes() if bench.device.type == "cpu" else 0
+        size, copied = _PRODUCT_SIZE[bench.device.type], _COPY_BYTES[bench.device.type]
+        a, b = torch.randn(2, size, size, device=bench.device).to(bench.dtype)
+        source, target = torch.zeros(2, copied, dtype=torch.uint8, device=bench.device)
+        shape = only_kind(request.shape, layer_kinds(request.shape)[0], request.layers)
+        _, state = bench.model(shape, lambda name: ".layers." in name and ".experts." not in name, alone=True)
+        parameters = max(sum(one.numel() for one in state.parameters.values()), 1)
+
+        def phases() -> Iterator[None]:
+            bench.kernels.matmul(a, b.T)
+            yield
+            target.copy_(source)
+            yield
+            state.optim_step(Adam(lr=1e-4), 1.0, 1)
+            yield
+
+        product, copy, optimizer = bench.seconds([phases], 2 * request.repeats)[0].tolist()
+        return product / (2 * size**3), copy / (2 * copied), optimizer / parameters, idle_bytes
+
+
+def _collectives(engine: Engine, request: Request) -> dict[Collective, Curve]:
+    with Bench(engine, request) as bench:
+        world, sizes = bench.grid.world, _MESSAGE_BYTES[bench.device.type]
+
+        def phases(whole: torch.Tensor) -> Iterator[None]:
+            ones = [1] * world.size
+            world.sum_(whole)
+            yield
+            world.gather(whole[:1], ones)
+            yield
+            world.sum_and_scatter(whole, ones)
+            yield
+            world.exchange(whole, ones, ones)
+            yield
+            _pass_on(world, whole)
+            yield
+
+        tensors = [torch.zeros(world.size, size // 4 // world.size, device=bench.device) for size in sizes]
+        seconds = bench.seconds([partial(phases, tensor) for tensor in tensors], 3 * request.repeats)
+        names: list[Collective] = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
+        return {name: Curve(sizes, tuple(column)) for name, column in zip(names, seconds.T.tolist(), strict=True)}
+
+
+def _pass_on(group: Group, tensor: torch.Tensor) -> None:
+    after, before = (group.ranks[(group.index + step) % group.size] for step in (1, -1))
+    send = dist.P2POp(dist.isend, tensor, after, group.handle)
+    for handle in dist.batch_isend_irecv(
+        [send, dist.P2POp(dist.irecv, torch.empty_like(tensor), before, group.handle)]
+    ):
+        handle.wait()

@@ -1,0 +1,111 @@
+"""What a profile is to measure, and the machine that it runs on."""
+
+import json
+import math
+import platform
+from pathlib import Path
+from typing import Literal, Self
+
+import msgspec
+import numpy as np
+import torch
+
+from rankmesh.checkpoint.model_files import CONFIG, WEIGHTS
+from rankmesh.checkpoint.tensor_file import encode_file
+from rankmesh.projection.constants import fitted_constants
+from rankmesh.projection.hardware import Hardware
+from rankmesh.projection.measurements import Measurement
+from rankmesh.projection.models import layer_kinds, only_kind, with_fewer_experts
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.families import read_shape
+from rankmesh.spec.fit import misfit
+from rankmesh.spec.lora import Lora
+from rankmesh.spec.placement import placements
+from rankmesh.spec.shape import ModelShape
+from rankmesh.spec.topology import Topology
+from rankmesh.trainer_rank import machine
+from rankmesh.trainer_rank.settings import Devices, _gpus
+
+_LAYERS = 4  # in a row, so that the weights and activations of one do not stay in the caches
+_FOR_WEIGHTS = 0.5  # of a rank's memory
+
+
+class Machine(msgspec.Struct, frozen=True):
+    name: str
+    gpus: tuple[int, ...]
+    cores: int
+    memory_bytes: int  # of one GPU, or of the whole host
+    dtype: Literal["float32", "bfloat16"]
+
+    def hardware(self, measured: tuple[Measurement, ...], like: Hardware | None) -> Hardware:
+        """Where no built-in device gives the nominal figures, the measured ones stand in."""
+        figures = {"name": self.name, "memory_gib": self.memory_bytes / 2**30, "measured": measured, "source": None}
+        if like:
+            return msgspec.structs.replace(like, **figures)
+        most, link = measured[-1], None
+        if gather := most.collectives.get("all_gather"):
+            moved = gather.sizes[-1] * (1 - 1 / most.ranks)
+            link = moved / gather.values[-1] / 1e9 / fitted_constants().of("intra_node")
+        return Hardware(
+            device="gpu" if self.gpus else "cpu",
+            bf16_tflops=most.matmul_tflops,
+            fp32_tflops=most.matmul_tflops if self.dtype == "float32" else None,
+            memory_bandwidth_gb_s=most.memory_gb_s,
+            gpus_per_node=len(self.gpus) or max(self.cores, most.ranks),
+            intra_node_gb_s_per_direction=link,
+            **figures,  # type: ignore[arg-type]
+        )
+
+
+def describe_machine(devices: Devices, dtype: str) -> Machine:
+    gpus = _gpus(devices)
+    half = dtype == "bfloat16" or (dtype == "auto" and bool(gpus))
+    name, memory = f"{platform.machine()} CPU", machine.memory_bytes()
+    if gpus:
+        properties = torch.cuda.get_device_properties(gpus[0])
+        name, memory = properties.name, properties.total_memory
+    return Machine(name, gpus, machine.cores(), memory, "bfloat16" if half else "float32")
+
+
+class Request(msgspec.Struct, frozen=True):
+    shape: ModelShape  # with the experts of `ep` ranks
+    lora: Lora | None
+    dtype: Literal["float32", "bfloat16"]
+    ranks: int
+    ep: int
+    layers: int
+    tokens: int
+    repeats: int
+
+    @classmethod
+    def of(
+        cls, shape: ModelShape, lora: Lora | None, host: Machine, ranks: int, ep: int, tokens: int, repeats: int
+    ) -> Self:
+        """`ep` is that of the large run."""
+        if problem := misfit(shape, Topology(dp=ep, ep=ep)):
+            raise ConfigError(problem)
+        if host.gpus and ranks > len(host.gpus):
+            raise ConfigError(f"--ranks {ranks} needs as many GPUs, but only {list(host.gpus)} can be used.")
+        own_ep = math.gcd(ranks, ep)
+        shape, topology = with_fewer_experts(shape, ep, own_ep), Topology(dp=ranks, ep=own_ep)
+        room = _FOR_WEIGHTS * host.memory_bytes / (1 if host.gpus else ranks)
+        each = (4 if host.dtype == "float32" else 2) + (0 if lora else 16)
+        for layers in range(_LAYERS, 1, -1):
+            tables = [placements(only_kind(shape, kind, layers), None, topology, 0) for kind in set(layer_kinds(shape))]
+            if (needed := each * max(sum(math.prod(one.shape) for one in table) for table in tables)) <= room:
+                return cls(shape, lora, host.dtype, ranks, own_ep, layers, tokens, repeats)
+        cure = "a larger --ep, which leaves a rank fewer experts" if shape.experts else "a smaller model of its family"
+        raise ConfigError(
+            f"Two layers and the head take {needed / 2**30:.1f} GiB a rank, and {room / 2**30:.1f} can be spared. "
+            f"Profile with {cure}."
+        )
+
+
+def write_token_model(folder: Path) -> None:
+    """The least model that a trainer starts with. The layers to time are made on its ranks."""
+    sizes = {"vocab_size": 1024, "hidden_size": 64, "intermediate_size": 64, "max_position_embeddings": 64}
+    config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 1, **sizes}
+    (folder / CONFIG).write_text(json.dumps(config))
+    tensors = {name: np.full(size, 0.01, np.float32) for name, size in read_shape(config, CONFIG).tensors().items()}
+    with open(folder / WEIGHTS, "wb") as file:
+        file.writelines(encode_file(tensors, "F32"))

@@ -1,0 +1,146 @@
+"""`rankmesh project`, `plan` and `profile`."""
+
+import json
+import shlex
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+import rankmesh as rm
+from rankmesh.cli.main import run
+from rankmesh.projection.models import find_model
+from rankmesh.spec.fit import misfit, topologies
+
+LLAMA = "--model llama3-8b --gpu H100 --seq-len 4096"
+
+
+@pytest.fixture
+def ask(capsys):
+    def result(line, status=0):
+        assert run([*shlex.split(line), "--json"]) == status
+        output = capsys.readouterr()
+        return output.err if status == 2 else json.loads(output.out)
+
+    return result
+
+
+def test_the_text_has_the_breakdown_the_error_and_the_command(capsys):
+    assert run(f"project {LLAMA} --gpus 16 --tp 2 --batch-size 64".split()) == 0
+    output = capsys.readouterr().out
+    for words in ("dp=8 tp=2", "tensor traffic", "activations", "Expect an error of", "--dp 8 --tp 2", "--hosts"):
+        assert words in output
+
+
+def test_what_the_trainer_lacks_is_marked_and_gets_no_command(ask):
+    result = ask(f"project {LLAMA} --dp 2 --pp 2 --sharding full --schedule zbv --recompute selective --loss fused")
+    assert result["not_in_rankmesh"] == ["a fused loss", "sharding full", "selective recomputation", "the schedule zbv"]
+    assert "train_flags" not in result
+
+
+def test_recomputation_comes_on_only_where_nothing_fits_without(ask):
+    short, long, hopeless = (ask(f"project --model llama3-8b --gpu H100 --seq-len {n}") for n in (4096, 65536, 1 << 20))
+    assert [(one["recompute"], one["fits"]) for one in (short, long, hopeless)] == [
+        ("none", True),
+        ("full", True),
+        ("full", False),
+    ]
+    assert not ask(f"project {LLAMA} --max-tokens {2 * short['max_tokens']} --recompute never")["fits"]
+
+
+def test_all_schedules_are_compared_and_drawn(ask, tmp_path):
+    result = ask(f"project {LLAMA} --pp 2 --batch-size 3 --compare --solver-seconds 0.2 --timeline {tmp_path}/t.svg")
+    names = ["1f1b", "interleaved", "zero-bubble", "zbv", "zbv-greedy", "solver"]
+    assert [one["schedule"] for one in result["schedules"]] == names
+    titles = [
+        text.text.split(":")[0] for text in ElementTree.parse(tmp_path / "t.svg").iterfind("{*}text[@font-weight]")
+    ]
+    assert titles == names
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("project --model llama3-8b --gpu V100 --seq-len 8", "The GPU 'V100' is unknown"),
+        ("project --model llama3-8b --seq-len 8", "Name a device with --gpu"),
+        ("project --model lama3-8b --gpu H100 --seq-len 8", "Did you mean llama3-8b?"),
+        ("project --model llama3-8b --gpu H100", "either --seq-len"),
+        (f"project {LLAMA} --tp 3", "tp=3 does not divide the model's 32 attention heads"),
+        (f"project {LLAMA} --tp 0", "tp must be a whole number"),
+        (f"project {LLAMA} --tp 1.5", "--tp must be a whole number"),
+        (f"project {LLAMA} --gpus 12 --tp 8", "does not divide the 12 GPUs"),
+        (f"project {LLAMA} --max-tokens 100", "A sample has 4,096 tokens"),
+        (f"project {LLAMA} --full --lora-rank 4", "cannot go with --lora-rank"),
+        (f"project {LLAMA} --framework torchtitn", "Did you mean torchtitan?"),
+        (f"project {LLAMA} --schedule zbv", "needs a pipeline"),
+        (f"project {LLAMA} --timeline t.svg", "--timeline is about a pipeline"),
+        (f"project {LLAMA} --pp 2 --solver-seconds 1", "needs --schedule solver"),
+        (f"project {LLAMA} --expert-overlap full", "but ep is 1"),
+        (f"project {LLAMA} --truncate", "--truncate says how to read --data"),
+        (f"plan {LLAMA}", "with --gpus"),
+        (f"plan {LLAMA} --gpus 8 --price -1", "--price must be"),
+        ("profile --model llama3-8b --ranks one", "--ranks must be numbers"),
+        (f"profile --model llama3-8b --out {__file__}", "exists and is not a profile"),
+    ],
+)
+def test_bad_input_is_a_clear_error(ask, line, words):
+    assert words in ask(line, status=2)
+
+
+def test_the_first_plan_is_the_best_of_all_that_project_finds_one_by_one(ask):
+    job = f"{LLAMA} --full --gpus 8 --batch-size 8"
+    result = ask(f"plan {job} --price 2 --tokens 1e6")
+    best = result["plans"][0]
+    for topology in topologies(find_model("llama3-8b").shape, 8):
+        for max_tokens in (4096, 8192) if topology.virtual_stages <= 2 else ():
+            sizes = " ".join(f"--{size.replace('_', '-')}" for size in str(topology).split())
+            other = ask(f"project {job} {sizes} --max-tokens {max_tokens}")
+            assert not other["fits"] or other["step_seconds"] >= best["step_seconds"] * (1 - 1e-9)
+    assert best["gpu_hours"] == pytest.approx(1e6 / best["tokens_per_gpu_second"] / 3600)
+    assert best["cost"] == pytest.approx(2 * best["gpu_hours"])
+
+
+def test_a_plan_for_a_thousand_gpus_has_only_what_the_trainer_can_run_and_project_agrees(ask):
+    job = "--gpu H100 --seq-len 4096"
+    result = ask(f"plan --model qwen3-235b-a22b {job} --gpus 1024 --batch-size 2048 --full")
+    speeds = [one["tokens_per_second"] for one in result["plans"]]
+    assert len(speeds) == 8 and speeds == sorted(speeds, reverse=True)
+    for one in result["plans"]:
+        topology = rm.Topology(**one["topology"])
+        assert topology.ranks == 1024 and not misfit(find_model("qwen3-235b-a22b").shape, topology)
+        assert one["fits"] and not one["not_in_rankmesh"]
+    assert ask(f"project {job} {shlex.join(one['train_flags'])}")["step_seconds"] == pytest.approx(one["step_seconds"])
+    assert any("does not divide the model's 128 experts" in one["reason"] for one in result["rejected"])
+
+
+def test_where_nothing_fits_the_plan_fails_and_says_by_how_much(ask):
+    result = ask("plan --model llama3-405b --gpu A100-40GB --gpus 8 --seq-len 4096", status=1)
+    assert not result["plans"] and "optimizer alone need 9" in result["rejected"][0]["reason"]
+
+
+def test_planning_loads_no_torch():
+    program = "import sys; from rankmesh.cli.main import run; sys.exit(run(sys.argv[1:]) or 'torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program, *f"plan {LLAMA} --gpus 2".split()], check=True, capture_output=True)
+
+
+def test_a_profile_gives_a_plan_whose_flags_train_with_the_packing_that_was_projected(ask, tiny_model, tmp_path):
+    model, hardware, data = tiny_model("qwen3-next"), tmp_path / "here.json", tmp_path / "rows.jsonl"
+    written = ask(f"profile --model {model} --devices cpu --ranks 2 --ep 4 --tokens 64 --repeats 1 --out {hardware}")
+    (measured,) = written["measured"]
+    assert set(measured["layers"]) == {"attention+experts", "delta_net+experts", "delta_net+mlp"}
+    assert (measured["ep"], measured["shape"]["experts"]["count"]) == (2, 2)
+    assert len(measured["collectives"]) == 5
+    assert all(sum(layer[way].values()) > 0 for layer in measured["layers"].values() for way in ("forward", "backward"))
+
+    rows = [{"tokens": [prompt] * 40 + [10 + end] * 8} for prompt in (1, 2) for end in range(3)]
+    data.write_text("\n".join(map(json.dumps, rows)))
+    result = ask(f"plan --model {model} --hardware {hardware} --gpus 2 --data {data} --batch-size 6 --lora-rank 4")
+    (plan,) = [
+        one
+        for one in result["plans"]
+        if one["topology"] == {"dp": 2, "tp": 1, "pp": 1, "cp": 1, "ep": 2, "virtual_stages": 1}
+    ]
+    assert ask(f"train {shlex.join(plan['train_flags'])} --out {tmp_path}/run")["status"] == "finished"
+    (step,) = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
+    assert (step["tokens"], step["packed_tokens"]) == (plan["tokens"], plan["packed_tokens"]) == (288, 128)

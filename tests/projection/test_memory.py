@@ -1,0 +1,101 @@
+import math
+
+import pytest
+
+from rankmesh.projection.activations import without_recomputation
+from rankmesh.projection.frameworks import find_framework
+from rankmesh.projection.models import BUILT_IN, Architecture, find_model, only_kind
+from rankmesh.projection.workload import MicroBatch
+from rankmesh.spec.lora import lora_for
+from rankmesh.spec.placement import placements
+from rankmesh.spec.shape import ModelShape
+from tests.projection.setups import projected, setup_of
+
+LLAMA = 8_030_261_248
+# As their makers publish them, in billions; of the last, the text model's.
+PARAMETERS = {
+    "smollm2-135m": 0.1345,
+    "llama3-8b": 8.03,
+    "llama3-70b": 70.6,
+    "llama3-405b": 405.9,
+    "qwen3-8b": 8.19,
+    "qwen3-32b": 32.8,
+    "qwen3-30b-a3b": 30.5,
+    "qwen3-235b-a22b": 235.1,
+    "qwen3.5-35b-a3b": 34.7,
+}
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_built_in_shape_has_its_models_size(name):
+    assert sum(map(math.prod, find_model(name).shape.tensors().values())) / 1e9 == pytest.approx(PARAMETERS[name], 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("sharding", "bytes_a_parameter"), [("none", 2 + 4 + 12), ("optimizer", 2 + 4 + 12 / 8), ("full", 16 / 8)]
+)
+def test_the_state_is_that_of_the_zero_paper_with_float32_gradients(sharding, bytes_a_parameter):
+    memory = projected(dp=8, sharding=sharding).memory
+    assert memory.weights + memory.gradients + memory.optimizer == pytest.approx([bytes_a_parameter * LLAMA], 1e-5)
+
+
+def test_under_lora_only_the_adapter_has_gradients_and_moments():
+    memory = projected(lora=lora_for(find_model("llama3-8b").shape, 16, 32, None)).memory
+    adapter = 41_943_040  # as PEFT counts it
+    assert memory.weights == pytest.approx([2 * (LLAMA + adapter)], 1e-5)
+    assert (memory.gradients, memory.optimizer) == ([4 * adapter], [12 * adapter])
+
+
+@pytest.mark.parametrize(
+    ("model", "sizes"),
+    [
+        ("qwen3.5-35b-a3b", {"tp": 4, "pp": 3, "dp": 2, "ep": 8, "virtual_stages": 2}),
+        ("qwen3-30b-a3b", {"tp": 8, "pp": 5, "ep": 2}),
+        ("smollm2-135m", {"tp": 3, "pp": 4, "cp": 2}),
+    ],
+)
+def test_each_pipeline_rank_holds_what_the_trainers_table_gives_it(model, sizes):
+    shape = find_model(model).shape
+    projection = projected(model, lora=(lora := lora_for(shape, 8, 8, None)), **sizes)
+    topology = projection.setup.topology
+    for stage, rank in enumerate(range(0, topology.ranks, topology.ranks // topology.pp)):
+        base, own = (sum(math.prod(one.shape) for one in placements(shape, of, topology, rank)) for of in (None, lora))
+        assert projection.memory.weights[stage] == pytest.approx(2 * (base + own), abs=2 * shape.hidden)
+        assert projection.memory.gradients[stage] == 4 * own
+
+
+@pytest.mark.parametrize(("tp", "sequence_parallel"), [(1, False), (8, False), (8, True)])
+def test_a_gpt_layer_keeps_what_korthikanti_derives(tp, sequence_parallel):
+    s, b, h, a = 2048, 4, 6144, 64
+    sizes = {"hidden": h, "heads": a, "kv_heads": a, "head_size": h // a, "intermediate": 4 * h}
+    shape = ModelShape(family="llama", vocab=8, layers=1, norm_eps=1, rope_theta=1, **sizes)
+    setup = setup_of(
+        Architecture("GPT", shape, gated_mlp=False),
+        framework=find_framework("Megatron-LM", flash_attention=False),
+        flash_attention=False,
+        sequence_parallel=sequence_parallel,
+        tp=tp,
+    )
+    expected = s * b * h * (10 / (tp if sequence_parallel else 1) + 24 / tp + 5 * a * s / (h * tp))
+    kept = without_recomputation(setup, only_kind(shape, "attention+mlp"), MicroBatch.of_sequences(b, s)).kept
+    assert kept == pytest.approx(expected, 1e-3)
+
+
+def test_full_recomputation_keeps_only_each_layers_input_and_selective_lies_between():
+    none, selective, full = (projected(recompute=mode).memory for mode in ("none", "selective", "full"))
+    assert full.activations == [32 * 4096 * 4096 * 2]
+    assert full.peaks < selective.peaks < none.peaks
+
+
+def test_an_earlier_stage_holds_more_micro_batches_and_only_the_last_has_logits():
+    memory = projected(pp=4, micro_batches=8).memory
+    assert memory.activations / memory.activations[-1] == pytest.approx([4, 3, 2, 1])
+    assert list(memory.logits > 0) == [False, False, False, True]
+
+
+def test_logits_grow_with_the_tokens_unless_they_are_chunked_and_fp8_keeps_less():
+    def logits(loss, length):
+        return projected(seq_len=length, framework_changes={"loss": loss}).memory.logits[0]
+
+    assert logits("plain", 32768) > logits("fused", 32768) > 32768 * 128256 * 2 > logits("chunked", 32768)
+    assert projected(dtype="fp8").memory.activations < projected().memory.activations
