@@ -3,7 +3,6 @@
 import os
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -109,18 +108,17 @@ def _measure(request: "Request", devices: Any) -> Measurement:
     """On real ranks, so that their threads, allocator and links are those of a training run."""
     from rankmesh.mesh.trainer import Trainer
     from rankmesh.trainer_rank.profile.measure import measure
-    from rankmesh.trainer_rank.profile.request import write_token_model
+    from rankmesh.trainer_rank.profile.request import token_model
 
-    with tempfile.TemporaryDirectory() as folder:
-        write_token_model(Path(folder))
-        with Trainer(folder, topology=Topology(dp=request.ranks), devices=devices, dtype=request.dtype) as trainer:
-            slot, seconds = trainer.lora("profile"), []
-            for _ in range(9):
-                started = time.perf_counter()
-                slot.forward_backward([Sample([rank, 0], [0, 1]) for rank in range(request.ranks)])
-                slot.optim_step(Adam(lr=1e-4)).result()
-                seconds.append(time.perf_counter() - started)
-            return measure(trainer._session.mesh, request, statistics.median(seconds))
+    topology, seconds = Topology(dp=request.ranks), []
+    with token_model() as folder, Trainer(folder, topology=topology, devices=devices, dtype=request.dtype) as trainer:
+        slot = trainer.lora("profile")
+        for _ in range(9):
+            started = time.perf_counter()
+            slot.forward_backward([Sample([rank, 0], [0, 1]) for rank in range(request.ranks)])
+            slot.optim_step(Adam(lr=1e-4)).result()
+            seconds.append(time.perf_counter() - started)
+        return measure(trainer._session.mesh, request, statistics.median(seconds))
 
 
 def _write(path: Path, hardware: Hardware) -> None:

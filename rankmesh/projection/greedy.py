@@ -20,7 +20,9 @@ class _Greedy:
     `paced` lets a rank run only as far ahead on the way down as the fixed ZB-V does, which leaves room for the way up.
     """
 
-    def __init__(self, ranks: int, loads: Loads, cap: float, forward_first: bool, frees_first: bool, paced: bool) -> None:
+    def __init__(
+        self, ranks: int, loads: Loads, cap: float, forward_first: bool, frees_first: bool, paced: bool
+    ) -> None:
         self._ranks, self._loads, self._cap = ranks, loads, cap * (1 + 1e-9)
         self._forward_first, self._frees_first, self._paced = forward_first, frees_first, paced
         self._next = {(stage, kind): 0 for stage in range(2 * ranks) for kind in (FORWARD, INPUT, WEIGHT)}

@@ -22,7 +22,9 @@ def draw(timelines: Mapping[str, Timeline]) -> str:
     scale, top = (_WIDTH - _LEFT - _RIGHT) / longest, _LEGEND
     shapes = list(_legend({event.task.kind for one in timelines.values() for row in one.events for event in row}))
     for name, timeline in timelines.items():
-        shapes.append(_text(_LEFT, top + _TITLE - 10, f"{name}: {timeline.seconds:.4g} s for the passes", 'font-weight="bold"'))
+        shapes.append(
+            _text(_LEFT, top + _TITLE - 10, f"{name}: {timeline.seconds:.4g} s for the passes", 'font-weight="bold"')
+        )
         top += _TITLE
         for rank, events in enumerate(timeline.events):
             shapes.append(_text(_LEFT - 8, top + 15, f"rank {rank}", 'text-anchor="end"'))

@@ -3,6 +3,9 @@
 import json
 import math
 import platform
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, Self
 
@@ -24,7 +27,7 @@ from rankmesh.spec.placement import placements
 from rankmesh.spec.shape import ModelShape
 from rankmesh.spec.topology import Topology
 from rankmesh.trainer_rank import machine
-from rankmesh.trainer_rank.settings import Devices, _gpus
+from rankmesh.trainer_rank.settings import Devices, resolve_settings
 
 _LAYERS = 4  # in a row, so that the weights and activations of one do not stay in the caches
 _FOR_WEIGHTS = 0.5  # of a rank's memory
@@ -58,13 +61,14 @@ class Machine(msgspec.Struct, frozen=True):
 
 
 def describe_machine(devices: Devices, dtype: str) -> Machine:
-    gpus = _gpus(devices)
-    half = dtype == "bfloat16" or (dtype == "auto" and bool(gpus))
+    """As a trainer would find it."""
+    with token_model() as folder:
+        settings = resolve_settings(folder, devices=devices, dtype=dtype)
     name, memory = f"{platform.machine()} CPU", machine.memory_bytes()
-    if gpus:
-        properties = torch.cuda.get_device_properties(gpus[0])
+    if settings.gpus:
+        properties = torch.cuda.get_device_properties(settings.gpus[0])
         name, memory = properties.name, properties.total_memory
-    return Machine(name, gpus, machine.cores(), memory, "bfloat16" if half else "float32")
+    return Machine(name, settings.gpus, machine.cores(), memory, settings.dtype)
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -101,11 +105,13 @@ class Request(msgspec.Struct, frozen=True):
         )
 
 
-def write_token_model(folder: Path) -> None:
-    """The least model that a trainer starts with. The layers to time are made on its ranks."""
+@contextmanager
+def token_model() -> Iterator[str]:
+    """The folder of the least model that a trainer starts with. The layers to time are made on its ranks."""
     sizes = {"vocab_size": 1024, "hidden_size": 64, "intermediate_size": 64, "max_position_embeddings": 64}
     config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 1, **sizes}
-    (folder / CONFIG).write_text(json.dumps(config))
     tensors = {name: np.full(size, 0.01, np.float32) for name, size in read_shape(config, CONFIG).tensors().items()}
-    with open(folder / WEIGHTS, "wb") as file:
-        file.writelines(encode_file(tensors, "F32"))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_text(json.dumps(config))
+        Path(folder, WEIGHTS).write_bytes(b"".join(encode_file(tensors, "F32")))
+        yield folder
