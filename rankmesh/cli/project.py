@@ -170,6 +170,8 @@ def _many(path: str, catalog: Catalog) -> list[text.Report]:
 def _one(question: Question, job: JobOptions, how: RunOptions, views: Views) -> text.Report:
     setup = how.applied_to(question.setup, job.gpus)
     setup.check()
+    if views.timeline is not None and not views.timeline.lower().endswith(".svg"):
+        raise ConfigError(f"--timeline {views.timeline} must be the name of an .svg file.")
     solver_seconds = _solver_seconds(setup, views)
     limit = None if how.max_tokens is None else whole_number("--max-tokens", how.max_tokens, 1)
     projector, demand, modes = Projector(setup), question.demand, _MODES[how.recompute]
@@ -211,11 +213,11 @@ def _bubble(projection: Projection) -> float:
 
 
 def _write_timeline(path: str, projections: list[Projection]) -> None:
-    picture = draw({schedule_name(one.setup): one.timeline for one in projections if one.timeline})
-    if not path.lower().endswith(".svg"):
-        raise ConfigError(f"--timeline {path} must be the name of an .svg file.")
+    timelines = {schedule_name(one.setup): one.timeline for one in projections if one.timeline}
+    if not timelines:
+        raise ConfigError("There are too many micro-batches to draw. Use a smaller batch.")
     try:
-        Path(path).expanduser().write_text(picture, encoding="utf-8")
+        Path(path).expanduser().write_text(draw(timelines), encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"--timeline {path} cannot be written: {error.strerror or error}.") from None
 

@@ -62,7 +62,7 @@ def find_model(model: str, revision: str | None = None) -> Architecture:
         if revision is not None:
             raise ConfigError(f"--revision applies to a Hugging Face name, but {model} is on this machine.")
         file = path / model_files.CONFIG if path.is_dir() else path
-        return _from_config(str(file.parent), file)
+        return _from_config(str(file.parent if file.name == model_files.CONFIG else file), file)
     for short, (name, config) in BUILT_IN.items():
         if revision is None and model.lower() in (short, name.lower()):
             return Architecture(name, read_shape(config, name))

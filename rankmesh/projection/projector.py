@@ -1,8 +1,8 @@
 """A whole step: the micro-batches through the pipeline, the gradients' traffic, the optimizer, and the peak memory."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,16 +10,13 @@ from msgspec.structs import replace
 
 from rankmesh.packing.cost import Cost as Work
 from rankmesh.projection.constants import Constants, fitted_constants
-from rankmesh.projection.costs import Part
-from rankmesh.projection.greedy import greedy_v
 from rankmesh.projection.holdings import TRAINABLE, Held, copies, held
 from rankmesh.projection.layers import Layers
 from rankmesh.projection.memory import Memory, state, usable_bytes
 from rankmesh.projection.models import layer_kinds
-from rankmesh.projection.schedules import trainers_table, zero_bubble, zero_bubble_v
+from rankmesh.projection.passes import run_passes
 from rankmesh.projection.setup import Setup
-from rankmesh.projection.simulation import Load, Loads, Timeline, simulate
-from rankmesh.projection.solver import improve
+from rankmesh.projection.simulation import Timeline
 from rankmesh.projection.stages import Passage, Pieces, Stages
 from rankmesh.projection.traffic import Traffic, Window
 from rankmesh.projection.workload import MicroBatch, Step
@@ -82,49 +79,28 @@ class Projector:
         return self._memo[key]
 
     def _step(self, setup: Setup, step: Step, quick: bool, solver_seconds: float) -> Projection:
-        topology = setup.topology
-        stages = self._remembered(
-            (topology.pp, topology.virtual_stages, setup.schedule), lambda: Stages(setup, self._kind_numbers)
-        )
-        layer_held, embedding_held = self._remembered((topology.tp, topology.ep), lambda: self._held(setup))
-        # A layer's cost depends on the rest of the topology only where its weights are gathered from other ranks.
-        key = (
-            topology.tp,
-            topology.cp,
-            topology.ep,
-            topology.ranks,
-            setup.recompute,
-            setup.sharding == "full" and topology,
-        )
-        layers = self._remembered(key, lambda: Layers(setup, self.constants))
+        topology, key = setup.topology, _layer_key(setup)
+        cut = (topology.pp, topology.virtual_stages, setup.schedule)
+        stages = self._remembered(cut, partial(Stages, setup, self._kind_numbers))
+        layers = self._remembered(key, partial(Layers, setup, self.constants))
         traffic, batches = Traffic(setup, layers.network), self._slowest(setup, step)
-        largest = max((batch for replica in step.replicas for batch in set(replica)), key=lambda batch: batch.tokens)
-        passages = {
-            batch: stages.passage(self._remembered((key, batch), lambda b=batch: self._pieces(setup, layers, b)))  # type: ignore[misc]
-            for batch in {*batches, largest}
-        }
-        total = sum(count * passages[batch].cost for batch, count in Counter(batches).items())
-        by_rank = stages.on_rank @ np.sum(total, axis=2)
-        busiest = by_rank[by_rank.sum(axis=1).argmax()]
-        timeline, seconds, kept = None, busiest.sum(), stages.on_rank @ passages[largest].kept
-        if topology.pp > 1 and quick:
-            seconds, kept = _closed_form(
-                setup, by_rank.sum(axis=1), kept, len(batches), traffic.between_stages(largest)
-            )
-        elif topology.pp > 1:
-            timeline = _run_schedule(setup, _loads(batches, passages, traffic), solver_seconds)
-            seconds, kept = timeline.seconds, np.maximum(timeline.held, kept)
+        passages = {}
+        for batch in {*batches, max(batch for replica in step.replicas for batch in replica)}:
+            pieces = self._remembered((key, batch), partial(self._pieces, setup, layers, batch))
+            passages[batch] = stages.passage(pieces, traffic.between_stages(batch))
+        parts, kept, timeline = run_passes(setup, stages, batches, passages, quick, solver_seconds)
 
+        layer_held, embedding_held = self._held(setup)
         held_by_rank = stages.held(layer_held, embedding_held)
-        parts = {part.name.lower(): value for part, value in zip(Part, busiest.tolist(), strict=True)}
-        parts["pipeline_bubble"] = max(float(seconds - busiest.sum()), 0.0)
         parts |= _after_passes(setup, layers, traffic, stages, held_by_rank, passages[batches[-1]])
+        parts["gradient_traffic"] += traffic.between_ends(embedding_held)
         # Stages wait for each other only through the schedule, whose slack absorbs their jitter.
         doublings = math.log2(topology.ranks / topology.pp / (layers.measurement.ranks if layers.measurement else 1))
         parts["stragglers"] = max(doublings, 0.0) * self.constants.of("straggling") * sum(parts.values())
+
         fixed = state(setup, held_by_rank, max(layer_held, key=np.sum), embedding_held)
         logits = stages.on_rank[:, -1] * max(passage.logits for passage in passages.values())
-        used = (*fixed[:3], kept, logits, fixed.buffers + passages[largest].working)
+        used = (*fixed[:3], kept, logits, fixed.buffers + passages[max(passages)].working)
         memory = Memory(*used, overhead=self._overhead(layers, sum(used)))
         return Projection(setup, parts, memory, step.tokens, step.packed_tokens, len(batches), timeline)
 
@@ -134,11 +110,16 @@ class Projector:
         return (self.constants.of("allocator") - 1) * used
 
     def _held(self, setup: Setup) -> tuple[Held, Held]:
-        layers, embeddings = zip(*(held(setup, kind) for kind in self._kinds), strict=True)
-        return np.array(layers), embeddings[0]
+        """Of a layer of each kind, and of the embedding."""
+
+        def compute() -> tuple[Held, Held]:
+            layers, embeddings = zip(*(held(setup, kind) for kind in self._kinds), strict=True)
+            return np.array(layers), embeddings[0]
+
+        return self._remembered((setup.topology.tp, setup.topology.ep), compute)
 
     def _pieces(self, setup: Setup, layers: Layers, batch: MicroBatch) -> Pieces:
-        layer_held, embedding_held = self._memo[setup.topology.tp, setup.topology.ep]
+        layer_held, embedding_held = self._held(setup)
         each = [layers.layer(kind, batch, own) for kind, own in zip(self._kinds, layer_held, strict=True)]
         last = each[number := self._kind_numbers[-1]]
         if setup.framework.skips_unscored and batch.scored < batch.tokens:
@@ -160,40 +141,12 @@ class Projector:
         return max(step.replicas, key=lambda replica: sum(map(work, replica)))
 
 
-def _loads(batches: Sequence[MicroBatch], passages: dict[MicroBatch, Passage], traffic: Traffic) -> Loads:
-    columns = {}
-    for batch, passage in passages.items():
-        pairs = zip(passage.cost.sum(axis=1).tolist(), passage.kept.tolist(), strict=True)
-        link = traffic.between_stages(batch)
-        columns[batch] = [Load(forward, input, weight, size, link) for (forward, input, weight), size in pairs]
-    return list(zip(*(columns[batch] for batch in batches), strict=True))
-
-
-def _run_schedule(setup: Setup, loads: Loads, solver_seconds: float) -> Timeline:
-    """The searching schedules may hold as much as 1F1B's first rank does, or as the table that they start from."""
-    ranks, count = setup.topology.pp, len(loads[0])
-    cap = len(loads) * max(load.size for stage in loads for load in stage)
-    if setup.schedule == "zbv-greedy":
-        table = greedy_v(ranks, loads, cap)
-    elif setup.schedule in ("1f1b", "solver"):  # the solver itself is given the setup that it is to start from
-        table = trainers_table(ranks, setup.topology.virtual_stages, count)
-    else:
-        table = (zero_bubble_v if setup.schedule == "zbv" else zero_bubble)(ranks, count)
-    timeline = simulate(table, loads)
-    return improve(table, loads, max(timeline.held), solver_seconds) if solver_seconds else timeline
-
-
-def _closed_form(setup: Setup, work: np.ndarray, kept: np.ndarray, count: int, link: float) -> tuple[float, np.ndarray]:
-    """From each rank's seconds for all `count` micro-batches, and its bytes for one."""
-    ranks, virtual = setup.topology.pp, setup.topology.virtual_stages
-    rounds = math.ceil(count / ranks)
-    slots = max(count * virtual, (rounds * virtual - 1) * ranks + count - (rounds - 1) * ranks)
-    seconds = (work.max() * slots + (work.sum() - work.max())) / (count * virtual) + 2 * link * (setup.stages - 1)
-    if virtual == 1:  # without slack, every round waits for the links
-        seconds += 2 * link * (ranks - 1) * (rounds - 1)
-    ahead = np.arange(ranks)[::-1]
-    in_flight = ahead + 1 if virtual == 1 else (2 * ahead + (virtual - 1) * ranks + 1) / virtual
-    return seconds, kept * np.minimum(in_flight, count)
+def _layer_key(setup: Setup) -> Hashable:
+    """All that a layer's cost depends on. Only fully sharded weights make it depend on the whole topology."""
+    topology = setup.topology
+    spans_nodes = topology.ranks // topology.pp > setup.hardware.gpus_per_node
+    whole = topology if setup.sharding == "full" else topology.ranks
+    return topology.tp, topology.cp, topology.ep, spans_nodes, whole, setup.recompute
 
 
 def _after_passes(

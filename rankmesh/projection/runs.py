@@ -86,7 +86,8 @@ def parse_run(entry: Any, catalog: Catalog, where: str) -> Run:
     if not isinstance(entry, dict):
         raise ConfigError(f"{where}: a run must be a JSON object, not {entry!r:.60}.")
     where += f" ({entry['id']})" if "id" in entry else ""
-    run = convert({key: value for key, value in entry.items() if key not in _LABELS}, _Run, where)
+    unset = [key for key in _Run.__struct_fields__ if key != "framework" and entry.get(key) is None]
+    run = convert({key: value for key, value in entry.items() if key not in (*_LABELS, *unset)}, _Run, where)
     try:
         setup = _setup(run, catalog)
         setup.check()

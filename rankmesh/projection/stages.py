@@ -26,8 +26,9 @@ class Passage(NamedTuple):
     cost: Cost  # [stages, parts, 3]
     window: np.ndarray  # [stages, 3]
     kept: np.ndarray  # [stages], bytes
-    working: float
+    working: float  # bytes, as are the logits
     logits: float
+    link: float  # seconds from one rank to the next
 
 
 class Stages:
@@ -53,7 +54,7 @@ class Stages:
             held[self.rank_of[-1]] += embedding
         return held
 
-    def passage(self, pieces: Pieces) -> Passage:
+    def passage(self, pieces: Pieces, link: float) -> Passage:
         costs = np.array([layer.cost for layer in pieces.layers])
         cost = (self._counts @ costs.reshape(len(costs), -1)).reshape(-1, *costs.shape[1:])
         cost[self._last_stage] += pieces.last.cost - costs[self._last_kind]
@@ -65,4 +66,5 @@ class Stages:
             kept=self._counts @ np.array([layer.activations.kept for layer in pieces.layers]),
             working=max(layer.activations.working for layer in pieces.layers),
             logits=pieces.logits,
+            link=link,
         )

@@ -77,6 +77,14 @@ class Traffic:
         gather = self._among_copies("all_gather", changed / buckets * setup.value_bytes)
         return buckets * phases(gather, self._reduction("reduce_scatter", held / buckets))
 
+    def between_ends(self, embedding: Held) -> float:
+        """A tied embedding's gradient is summed between the first stage and the last."""
+        setup, topology = self._setup, self._topology
+        if topology.pp == 1 or not setup.model.shape.tied_head:
+            return 0.0
+        size = embedding[TRAINABLE].sum() * setup.framework.gradient_bytes / copies(topology)[0]
+        return self._network.seconds("all_reduce", float(size), Ring(2, topology.ranks - topology.ranks // topology.pp))
+
     def between_stages(self, batch: MicroBatch) -> float:
         topology = self._topology
         size = batch.tokens / (topology.tp * topology.cp) * self._setup.model.shape.hidden * self._setup.value_bytes
