@@ -125,10 +125,10 @@ def test_planning_loads_no_torch():
 
 
 def test_a_profile_gives_a_plan_whose_flags_train_with_the_packing_that_was_projected(ask, tiny_model, tmp_path):
-    model, hardware, data = tiny_model("qwen3-next"), tmp_path / "here.json", tmp_path / "rows.jsonl"
+    model, hardware, data = tiny_model("qwen3.5-moe"), tmp_path / "here.json", tmp_path / "rows.jsonl"
     written = ask(f"profile --model {model} --devices cpu --ranks 2 --ep 4 --tokens 64 --repeats 1 --out {hardware}")
     (measured,) = written["measured"]
-    assert set(measured["layers"]) == {"attention+experts", "delta_net+experts", "delta_net+mlp"}
+    assert set(measured["layers"]) == {"attention+experts", "delta_net+experts"}
     assert (measured["ep"], measured["shape"]["experts"]["count"]) == (2, 2)
     assert len(measured["collectives"]) == 5
     assert all(sum(layer[way].values()) > 0 for layer in measured["layers"].values() for way in ("forward", "backward"))

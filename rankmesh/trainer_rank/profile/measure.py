@@ -25,9 +25,10 @@ from rankmesh.trainer_rank.profile.bench import Bench, Phases
 from rankmesh.trainer_rank.profile.request import Request
 from rankmesh.trainer_rank.ranks import Ranks
 
-_MESSAGE_BYTES = {"cpu": (1 << 12, 1 << 18, 1 << 21, 1 << 24), "cuda": (1 << 12, 1 << 20, 1 << 24, 1 << 28)}
-_PRODUCT_SIZE = {"cpu": 1024, "cuda": 8192}
-_COPY_BYTES = {"cpu": 1 << 26, "cuda": 1 << 30}
+# For each token of a micro-batch, so that the sizes suit the device as that number does.
+_MESSAGE_BYTES = 4, 1 << 8, 1 << 11, 1 << 14
+_COPY_BYTES = 1 << 16
+_LARGEST_PRODUCT = 8192
 
 
 def measure(ranks: Ranks, request: Request, step_seconds: float) -> Measurement:
@@ -125,7 +126,7 @@ def _device(engine: Engine, request: Request) -> tuple[float, ...]:
     """Seconds for an operation of a product, a byte of a copy and a parameter of the optimizer; and the idle bytes."""
     with Bench(engine, request) as bench:
         idle_bytes = bench.settled_bytes() if bench.device.type == "cpu" else 0
-        size, copied = _PRODUCT_SIZE[bench.device.type], _COPY_BYTES[bench.device.type]
+        size, copied = min(request.tokens, _LARGEST_PRODUCT), _COPY_BYTES * request.tokens
         a, b = torch.randn(2, size, size, device=bench.device).to(bench.dtype)
         source, target = torch.zeros(2, copied, dtype=torch.uint8, device=bench.device)
         shape = only_kind(request.shape, layer_kinds(request.shape)[0], request.layers)
@@ -146,7 +147,7 @@ def _device(engine: Engine, request: Request) -> tuple[float, ...]:
 
 def _collectives(engine: Engine, request: Request) -> dict[Collective, Curve]:
     with Bench(engine, request) as bench:
-        world, sizes = bench.grid.world, _MESSAGE_BYTES[bench.device.type]
+        world, sizes = bench.grid.world, tuple(size * request.tokens for size in _MESSAGE_BYTES)
 
         def phases(whole: torch.Tensor) -> Iterator[None]:
             ones = [1] * world.size
