@@ -2,11 +2,13 @@ import json
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from rankmesh.cli.main import run
 from rankmesh.projection.calibration import Calibration
 from rankmesh.projection.constants import fitted_constants
 from rankmesh.projection.hardware import Catalog
+from rankmesh.projection.projector import Projector
 from rankmesh.projection.runs import parse_run, read_runs
 from tests.projection.setups import PUBLISHED, published
 
@@ -43,8 +45,23 @@ def test_the_mean_errors_on_published_runs_are_within_their_bounds(project):
     assert mean_error("peak_memory_gib") <= 0.10
 
 
-def test_the_shipped_constants_and_their_error_are_what_a_fit_gives():
+def test_a_fit_recovers_a_planted_constant_and_a_held_out_run_cannot_help_itself():
+    truth = replace(fitted_constants(), values={"sustained/H100": 0.75})
+    entries = [one for one in published() if one["gpu"] == "H100-SXM" and one["id"].startswith(("mpt", "automodel-l"))]
+    runs = []
+    for one in (parse_run(entry, Catalog(), "") for entry in entries):
+        seconds = Projector(one.setup, truth).project(one.setup, [one.step]).seconds
+        runs.append(replace(one, measured={"step_seconds": seconds}))
+    assert Calibration(runs).constants().of("sustained", "H100") == pytest.approx(0.75, 0.02)
+    alone = Calibration(runs[:1])
+    prior = Projector(runs[0].setup, replace(truth, values={})).project(runs[0].setup, [runs[0].step]).seconds
+    assert alone.held_out_errors(id)[0, 0] == pytest.approx(runs[0].measured["step_seconds"] / prior - 1)
+
+
+def test_the_shipped_constants_and_their_error_are_what_a_fit_gives(request):
     """After a change to the model, run `python benchmarks/projection.py fit`."""
+    if not request.config.getoption("--whole-matrix"):
+        pytest.skip("the whole fit runs with --whole-matrix")
     calibration, shipped = Calibration(read_runs(str(PUBLISHED), Catalog())), fitted_constants()
     assert shipped.values == pytest.approx(calibration.constants().values, rel=0.01)
     speed, memory = np.nanmean(np.abs(calibration.held_out_errors(id)), axis=0)
