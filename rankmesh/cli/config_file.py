@@ -54,7 +54,7 @@ def _read(url: str) -> dict[str, Any]:
 def _as_flag_value(url: str, name: str, value: Any, hint: Any) -> Any:
     if name == "template-kwargs" and isinstance(value, dict):
         return json.dumps(value, default=str)
-    if name in ("lora-targets", "devices") and isinstance(value, list):
+    if name in ("lora-targets", "devices", "hosts") and isinstance(value, list):
         return ",".join(map(str, value))
     if isinstance(value, dict) or (isinstance(value, bool) and hint is not bool):
         raise ConfigError(f"{url}: {name} cannot be {json.dumps(value, default=str)}.")

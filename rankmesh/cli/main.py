@@ -24,6 +24,9 @@ def _app() -> App:
     app.command("rankmesh.cli.profile:profile", name="profile", help="Time this machine, for project and plan.")
     app.command("rankmesh.cli.ckpt:app", name="ckpt", help="Inspect, export, copy and prune checkpoints.")
     app.command("rankmesh.cli.key:app", name="key", help="Show your signing key, or trust someone else's.")
+    app.command("rankmesh.cli.certs:certs", name="certs", help="Make the certificates of a cluster.")
+    app.command("rankmesh.cli.worker:worker", name="worker", help="Run ranks on this host for a controller.")
+    app.command("rankmesh.cli.doctor:doctor", name="doctor", help="Check this machine, or a cluster.")
     return app
 
 
@@ -42,7 +45,6 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    logging.basicConfig(format="%(message)s")
     logging.getLogger("rankmesh.mesh.calls").disabled = True  # the commands read every failure, and print it once
     try:
         status = run(sys.argv[1:])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rankmesh.mesh.hosts.address import checked_hosts, split_list
 from rankmesh.spec.errors import ConfigError
 from rankmesh.spec.topology import Topology
 
@@ -12,16 +13,18 @@ class RankOptions:
     """Where and how the ranks run. A resumed run may change any of it.
 
     Args:
-        dp: Data-parallel ranks. With no size given: one for each GPU, or one CPU rank.
+        dp: Data-parallel ranks. With no size given: one for each GPU, or one CPU rank a host.
         tp: Tensor-parallel ranks.
         pp: Pipeline stages.
         cp: Context-parallel ranks.
         ep: Expert-parallel ranks, carved out of the others.
         virtual_stages: Stages on each pipeline rank, for an interleaved schedule.
-        devices: `cpu`, or the GPUs to use, such as 0,1.
+        hosts: Where `rankmesh worker` listens, such as node1:7000,node2:7000. Default: this machine.
+        devices: `cpu`, or the GPUs to use on each host, such as 0,1.
         dtype: To compute in. `auto` is bfloat16 on a GPU and float32 on a CPU. `fp8` needs the `te` extra.
         max_tokens: Packed tokens in one micro-batch. Default: chosen from the memory.
         recompute: Whether to compute activations again in the backward pass, to save memory.
+        stall_seconds: A rank that uses no processor, network or disk for so long in a step has hung. Default: 300.
     """
 
     dp: int | None = None
@@ -30,25 +33,35 @@ class RankOptions:
     cp: int | None = None
     ep: int | None = None
     virtual_stages: int | None = None
+    hosts: str | None = None
     devices: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "fp8"] = "auto"
     max_tokens: int | None = None
     recompute: Literal["auto", "always", "never"] = "auto"
+    stall_seconds: float | None = None
 
     def trainer_keywords(self) -> dict[str, Any]:
         sizes = {axis: size for axis in Topology.__struct_fields__ if (size := getattr(self, axis)) is not None}
         return {
             "topology": Topology(**sizes) if sizes else None,
-            "devices": self._devices(),
+            "hosts": None if self.hosts is None else parse_hosts(self.hosts),
+            "devices": parse_devices(self.devices),
             "dtype": self.dtype,
             "max_tokens": self.max_tokens,
             "recompute": self.recompute,
-        }
+        } | ({} if self.stall_seconds is None else {"stall_seconds": self.stall_seconds})
 
-    def _devices(self) -> str | list[int] | None:
-        if self.devices in (None, "cpu"):
-            return self.devices
-        try:
-            return [int(number) for number in str(self.devices).split(",")]
-        except ValueError:
-            raise ConfigError(f"--devices must be cpu, or GPU numbers such as 0,1, not {self.devices!r}.") from None
+
+def parse_hosts(text: str) -> list[str]:
+    if not (hosts := split_list(text)):
+        raise ConfigError("--hosts names no host. Give HOST:PORT,HOST:PORT, or leave it out for this machine.")
+    return list(checked_hosts(hosts))
+
+
+def parse_devices(text: str | None) -> str | list[int] | None:
+    if text in (None, "cpu"):
+        return text
+    try:
+        return [int(number) for number in str(text).split(",")]
+    except ValueError:
+        raise ConfigError(f"--devices must be cpu, or GPU numbers such as 0,1, not {text!r}.") from None

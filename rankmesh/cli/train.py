@@ -1,25 +1,26 @@
 """`rankmesh train`: supervised fine-tuning that resumes."""
 
 import sys
+from contextlib import nullcontext
+from functools import partial
 from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
-from rankmesh.checkpoint.layout import step_folder
-from rankmesh.checkpoint.store import open_store
 from rankmesh.cli.config_file import apply_config_file
-from rankmesh.cli.console import print_json
+from rankmesh.cli.console import plain_console, print_json
 from rankmesh.cli.flags import DataFlags, Json, Model, Revision
 from rankmesh.cli.progress import ProgressDisplay
 from rankmesh.cli.rank_flags import RankOptions
+from rankmesh.cli.resuming import resuming_command
 from rankmesh.cli.whole_numbers import refuse_fractions
 from rankmesh.pipeline.data_options import DataOptions
-from rankmesh.pipeline.exports import record_export
 from rankmesh.pipeline.job import Job, Outputs, check_lengths, describe, export_is_due, prepare
 from rankmesh.pipeline.metrics import read_metrics
 from rankmesh.pipeline.recipe import Recipe
+from rankmesh.pipeline.restart_options import RestartOptions
 from rankmesh.pipeline.stop import StopRequest
-from rankmesh.pipeline.supervised import SupervisedLoop, open_slot
+from rankmesh.spec.errors import ConfigError
 
 train = App(name="train", config=[apply_config_file, refuse_fractions])
 
@@ -35,6 +36,7 @@ def _train(
     outputs: Annotated[Outputs, Parameter(name="*", group="Output")],
     recipe: Annotated[Recipe, Parameter(name="*", group="Training")] = Recipe(),  # noqa: B008 (frozen)
     ranks: Annotated[RankOptions, Parameter(name="*", group="Ranks")] = RankOptions(),  # noqa: B008 (frozen)
+    restarts: Annotated[RestartOptions, Parameter(name="*", group="Faults")] = RestartOptions(),  # noqa: B008 (frozen)
     options: DataFlags = DataOptions(),  # noqa: B008 (frozen)
 ) -> int:
     """Fine-tune a model on a data file. The same command again resumes, on any number of ranks.
@@ -44,53 +46,55 @@ def _train(
         config: A TOML file whose keys are these flags. Flags on the command line win.
     """
     with StopRequest() as stop:
-        for settings in (outputs, recipe, options):
+        for settings in (outputs, recipe, options, restarts):
             settings.check()
         keywords = ranks.trainer_keywords()
         keywords.update(revision=revision, chat_template=options.template_text())
+        hosts, stream = keywords["hosts"], sys.stderr if json else sys.stdout
+        if restarts.wait_for_hosts is not None and hosts is None:
+            raise ConfigError("--wait-for-hosts needs --hosts.")
         # Only now, as it takes seconds: a mistyped flag is answered at once, and Ctrl-C shows no traceback.
-        from rankmesh.mesh.trainer import Trainer, check_settings
+        from rankmesh.mesh.cluster import check_cluster
+        from rankmesh.mesh.hosts import lookout, survey
+        from rankmesh.mesh.trainer import Trainer
+        from rankmesh.pipeline.run import SupervisedRun
 
-        job = prepare(check_settings(model, **keywords).folder, data, options, recipe, outputs)
+        lookout.await_hosts(hosts or [], restarts.wait_for_hosts or 0, plain_console(stream).print)
+        cluster = check_cluster(model, **keywords)
+        folder = cluster.settings.folder
+        # Restarts and later commands must get this very model, wherever its branch has moved meanwhile.
+        keywords["revision"] = folder.revision
+        command = resuming_command(folder, data, outputs, recipe, options, ranks, restarts)
+        job = prepare(folder, data, options, recipe, outputs, command)
         check_lengths(job, ranks.max_tokens)
         exporting = export_is_due(job)
-        display = ProgressDisplay(sys.stderr if json else sys.stdout, job.done, job.last_step)
-        step, exported = job.done, None
-        if step < job.last_step:
+        display = ProgressDisplay(stream, job.done, job.last_step)
+        if job.done < job.last_step:
+            if hosts:
+                survey.check_store_on(hosts, job.out)
             display.say("\n".join(describe(job)))
-        if step < job.last_step or exporting:
-            with Trainer(model, **keywords) as trainer:
-                slot = open_slot(trainer, job)
-                if step < job.last_step:
-                    with display:
-                        SupervisedLoop(slot, job, stop, display).run()
-                step = slot.step
-                if exporting and outputs.export and not stop.signal:
-                    slot.export(outputs.export).result()
-                    exported = outputs.export
-                    record_export(job.out, _checkpoint_url(job, step), open_store(exported))
-        summary = _summary(job, step, exported)
+        run = SupervisedRun(job, cluster, partial(Trainer, folder.name, **keywords), restarts, stop, display)
+        with display if job.done < job.last_step else nullcontext():
+            run.run(exporting)
+        summary = _summary(job, run.job, run.exported, run.restarts)
         display.say(_closing_words(job, summary, exporting))
         if json:
             print_json(summary)
         # Not 0 while work is left, so that `rankmesh train && deploy` stops, and a scheduler runs the job again.
-        unfinished = step < job.last_step or (exporting and not exported)
+        unfinished = run.job.done < job.last_step or (exporting and not run.exported)
         return 128 + stop.signal if stop.signal and unfinished else 0
 
 
-def _checkpoint_url(job: Job, step: int) -> str:
-    return job.resumes.url if job.resumes and step == job.done else job.out.child(step_folder(step)).url
-
-
-def _summary(job: Job, step: int, exported: str | None) -> dict[str, Any]:
-    rows = read_metrics(job.out, step) or [{}]
+def _summary(before: Job, job: Job, exported: bool, restarts: int) -> dict[str, Any]:
+    rows = read_metrics(job.out, job.done) or [{}]
     return {
-        "status": "finished" if step >= job.last_step else "stopped",
-        "step": step,
+        "status": "finished" if job.done >= job.last_step else "stopped",
+        "step": job.done,
         "last_step": job.last_step,
-        "resumed_from": job.done or None,
-        "checkpoint": _checkpoint_url(job, step),
-        "export": exported,
+        "resumed_from": before.done or None,
+        "restarts": restarts,
+        "checkpoint": job.resumes.url if job.resumes else None,
+        "export": job.outputs.export if exported else None,
         "loss": rows[-1].get("loss"),
         "initial_eval_loss": rows[0].get("initial_eval_loss"),
         "eval_loss": rows[-1].get("eval_loss"),

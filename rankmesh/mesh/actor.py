@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import pickle
 import traceback
 from collections.abc import Callable
@@ -12,7 +11,8 @@ from typing import Any
 import msgspec
 from monarch.actor import Actor, concurrent_endpoint
 
-from rankmesh.spec.errors import Error
+from rankmesh.mesh.supervision.pulse import PulseThread
+from rankmesh.spec.errors import Error, MeshError
 
 PIECE_BYTES = 64 << 20  # Monarch breaks on a message of 10 GiB, and holds several copies of each
 
@@ -28,10 +28,11 @@ class Crash(msgspec.Struct, frozen=True):
     """A command failed where the other ranks cannot follow."""
 
     trace: str
+    error: bytes | None = None  # a pickled MeshError, if the engine raised one
 
 
 class RankActor(Actor):
-    """Messages are pickled by us and not by Monarch, so that one which cannot be read is an ordinary failure.
+    """Messages are a function and its arguments, pickled by us so that an unreadable one is an ordinary failure.
 
     Commands run on a thread of their own, and checkpoints are written on another, so the actor always answers.
     """
@@ -41,22 +42,26 @@ class RankActor(Actor):
         self._commands, self._beside = ThreadPoolExecutor(1, "commands"), ThreadPoolExecutor(1, "checkpoints")
         self._parked: dict[int, bytes] = {}
         self._numbers = itertools.count()
+        self._pulse = PulseThread()
 
     @concurrent_endpoint
-    async def pid(self) -> int:
-        return os.getpid()
+    async def prepare(self, message: bytes) -> bytes | Parked | Crash:
+        return await self._in_turn(lambda: _run(message))
 
     @concurrent_endpoint
-    async def start(self, message: bytes) -> bytes | Parked:
-        return await self._reply(self._commands, lambda: self._start(*pickle.loads(message)))
+    async def start(self, message: bytes) -> bytes | Parked | Crash:
+        def work() -> None:
+            self._engine, self._pulse.blocks_in_collectives = _run(message)
+
+        return await self._in_turn(work)
 
     @concurrent_endpoint
-    async def call(self, message: bytes, beside: bool) -> bytes | Parked:
-        def work() -> Any:
-            command, arguments = pickle.loads(message)
-            return command(self._engine, *arguments)
+    async def call(self, message: bytes) -> bytes | Parked | Crash:
+        return await self._in_turn(lambda: _run(message, self._engine))
 
-        return await self._reply(self._beside if beside else self._commands, work)
+    @concurrent_endpoint
+    async def call_beside(self, message: bytes) -> bytes | Parked | Crash:
+        return await self._reply(self._beside, lambda: _pickled_outcome(lambda: _run(message, self._engine)))
 
     @concurrent_endpoint
     async def piece(self, number: int, start: int) -> bytes:
@@ -65,32 +70,32 @@ class RankActor(Actor):
             del self._parked[number]
         return reply[start : start + PIECE_BYTES]
 
-    async def _reply(self, thread: ThreadPoolExecutor, work: Callable[[], Any]) -> bytes | Parked:
-        reply = await asyncio.wrap_future(thread.submit(_pickled_outcome, work))
-        if len(reply) <= PIECE_BYTES:
+    async def _in_turn(self, work: Callable[[], Any]) -> bytes | Parked | Crash:
+        def watched() -> bytes | Crash:
+            with self._pulse.command():
+                return _pickled_outcome(work)
+
+        return await self._reply(self._commands, watched)
+
+    async def _reply(self, thread: ThreadPoolExecutor, work: Callable[[], bytes | Crash]) -> bytes | Parked | Crash:
+        reply = await asyncio.wrap_future(thread.submit(work))
+        if isinstance(reply, Crash) or len(reply) <= PIECE_BYTES:
             return reply
         self._parked[number := next(self._numbers)] = reply
         return Parked(number, len(reply))
 
-    def _start(self, settings: Any, rank: int, rendezvous: str, threads: int) -> None:
-        # Imported here, so that the actor reports its process id before the seconds that these take.
-        import torch
-        import torch.distributed as dist
 
-        from rankmesh.trainer_rank.engine import Engine, rank_device
-
-        torch.set_num_threads(threads)
-        device, size = rank_device(settings, rank), settings.topology.ranks
-        if size > 1:
-            backend = "nccl" if settings.gpus else "gloo"
-            dist.init_process_group(backend, store=dist.FileStore(rendezvous, size), rank=rank, world_size=size)
-        self._engine = Engine(settings, rank, device)
+def _run(message: bytes, *first: Any) -> Any:
+    function, arguments = pickle.loads(message)
+    return function(*first, *arguments)
 
 
-def _pickled_outcome(work: Callable[[], Any]) -> bytes:
+def _pickled_outcome(work: Callable[[], Any]) -> bytes | Crash:
     try:
         return pickle.dumps(work(), pickle.HIGHEST_PROTOCOL)
+    except MeshError as error:
+        return Crash(str(error), pickle.dumps(error))
     except Error as error:
         return pickle.dumps(error)
     except BaseException:
-        return pickle.dumps(Crash(traceback.format_exc().rstrip()))
+        return Crash(traceback.format_exc().rstrip())

@@ -1,61 +1,81 @@
 """The ranks as seen from the controller."""
 
-import asyncio
+import itertools
+import logging
 import os
 import pickle
+import select
 import shutil
 import socket
-import tempfile
+import subprocess
+import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import psutil
 
-from rankmesh.mesh import processes
-from rankmesh.mesh.actor import PIECE_BYTES, Crash, Parked, RankActor
+from rankmesh.mesh import processes, rendezvous
+from rankmesh.mesh.layout import Layout
+from rankmesh.mesh.pipe import Ask, News, Piece, Pipe, Start
 from rankmesh.mesh.portable import Portable
-from rankmesh.spec.errors import MeshError
-from rankmesh.trainer_rank import machine
+from rankmesh.mesh.supervision.reports import TICK_SECONDS, Fault
+from rankmesh.spec.errors import HostError, MeshError
 from rankmesh.trainer_rank.ranks import Job, results
-from rankmesh.trainer_rank.settings import Settings
 from rankmesh.trainer_rank.step import Work
 
 T = TypeVar("T")
+log = logging.getLogger("rankmesh.ranks")
 
-_WATCH_SECONDS = 0.1
-_STOP_SECONDS = 10.0
+CURE = "Call trainer.restart() and load the last checkpoint."
+_FROZEN_TICKS = 8
+_STOP_SECONDS = 70.0  # longer than the relay itself waits for ranks to die
+
+
+class _Answers:
+    def __init__(self, ranks: int) -> None:
+        self.pickled, self.missing = [bytearray() for _ in range(ranks)], ranks
+        self.complete: Future[None] = Future()
 
 
 class ProcessMesh:
-    """Implements `Ranks`. Monarch is used from one event loop, on its own thread; any other thread may call in."""
+    """Implements `Ranks`, through a relay process. Any thread may call in.
 
-    def __init__(self, settings: Settings) -> None:
-        self.local_ranks = settings.topology.ranks
+    Each rank joins the process group on its GPU, if it has one, and keeps `make(each[rank], rank, device)` as the first
+    argument of every command.
+    """
+
+    def __init__(
+        self, layout: Layout, gpus: Sequence[int | None], make: Callable[..., Any], each: Sequence[Any]
+    ) -> None:
+        self.local_ranks = max(host.machine_ranks for host in layout.shares)
         self.fault: MeshError | None = None
-        self._mesh: Any = None
-        self._actors: list[Any] = []
-        self._processes: list[psutil.Process] = []
-        self._folder = tempfile.mkdtemp(prefix="rankmesh-")
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="rankmesh-mesh", daemon=True)
-        self._thread.start()
+        self.leaving: list[str] = []  # hosts whose workers were told to stop
+        self._size = len(each)
+        self._pending: dict[int, _Answers] = {}
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._local_processes: list[psutil.Process] = []
+        self._launch_relay(layout)
+        self._reader = threading.Thread(target=self._read, name="rankmesh-mesh", daemon=True)
+        self._reader.start()
         try:
-            self._wait(self._start(settings))
+            self._start(layout, gpus, make, each)
         except BaseException:
-            self.abort("The ranks were stopped while they were starting.")
             self.close()
             raise
 
     def call(self, command: Callable[..., T], *arguments: Any, each: Sequence[Any] | None = None) -> list[T]:
         if each is None:
-            return self._send([pickle.dumps((command, arguments))] * self.local_ranks, beside=False)
-        return self._send([pickle.dumps((command, (*arguments, own))) for own in each], beside=False)
+            return self._ask("call", [pickle.dumps((command, arguments))] * self._size)
+        distinct = {id(own): own for own in each}
+        pickled = {key: pickle.dumps((command, (*arguments, own))) for key, own in distinct.items()}
+        return self._ask("call", [pickled[id(own)] for own in each])
 
     def call_beside(self, command: Callable[..., T], *arguments: Any) -> list[T]:
-        return self._send([pickle.dumps((command, arguments))] * self.local_ranks, beside=True)
+        return self._ask("call_beside", [pickle.dumps((command, arguments))] * self._size)
 
     def lead(self, work: Job[T]) -> T:
         return work()
@@ -66,92 +86,138 @@ class ProcessMesh:
     def require_same(self, what: str, describe: Job[Any]) -> None:
         """There is only one controller."""
 
-    def abort(self, reason: str) -> MeshError:
-        """End the ranks now, since some may be stuck in a collective. Every call then fails with the first reason."""
-        if self.fault is None:
-            self.fault = MeshError(reason)
-            processes.kill(self._processes)
-        return self.fault
-
     def close(self) -> None:
-        """Returns when the processes are gone."""
-        if self._loop.is_closed():
-            return
-        # The ranks hold nothing that needs an orderly end, and unloading torch takes each of them a second.
-        self.abort("The ranks have been stopped.")
-        self._wait(self._stop())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        """Returns when the processes are gone, but for those on a host that does not answer."""
+        self._fail(MeshError("The ranks have been stopped."))
+        with suppress(OSError):
+            self._pipe.connection.shutdown(socket.SHUT_WR)
+        self._reader.join(_STOP_SECONDS)
+        self._relay.kill()
+        self._reader.join()
+
+    def _launch_relay(self, layout: Layout) -> None:
+        self._folder = processes.make_run_folder()
+        ours, theirs = socket.socketpair()
+        self._pipe = Pipe(ours)
+        with theirs, open(os.path.join(self._folder, "relay.log"), "wb") as output:
+            self._relay = subprocess.Popen(
+                [*processes.python_command("rankmesh.mesh.relay"), str(theirs.fileno()), str(os.getpid())],
+                env=processes.monarch_environment(self._folder) | (layout.tls_environment or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # out of the reach of Ctrl-C and Ctrl-Z
+            )
+        self._relay_process = psutil.Process(self._relay.pid)
+
+    def _start(self, layout: Layout, gpus: Sequence[int | None], make: Any, each: Sequence[Any]) -> None:
+        installed = (sys.prefix, sys.base_prefix)
+        start = Start(
+            hosts=layout.shares,
+            local=None if layout.tls_environment else processes.rank_environment(self._size, "lo"),
+            token=layout.token,
+            controller=f"process {os.getpid()} on {socket.gethostname()}",
+            folder=os.getcwd(),
+            paths=[path for path in map(os.path.abspath, sys.path) if not path.startswith(installed)],
+            stall_seconds=layout.stall_seconds,
+        )
+        with suppress(OSError):
+            self._pipe.send(start)
+        listener = None
+        if len(layout.shares) > 1:
+            listener = self._ask("prepare", [pickle.dumps((rendezvous.listen, ()))] * self._size)[0]
+        arguments = [(listener, self._size, gpu, make, own) for gpu, own in zip(gpus, each, strict=True)]
+        self._ask("start", [pickle.dumps((rendezvous.join, own)) for own in arguments])
+        with suppress(psutil.Error):
+            self._local_processes = self._relay_process.children()
+
+    def _ask(self, endpoint: str, messages: list[bytes]) -> list[Any]:
+        with self._lock:
+            if self.fault:
+                raise self.fault
+            self._pending[number := next(self._numbers)] = answers = _Answers(self._size)
+        with suppress(OSError):  # the reading thread finds out why
+            self._pipe.send(Ask(number, endpoint, messages))
+        answers.complete.result()
+        return results([pickle.loads(answers.pickled.pop(0)) for _ in range(self._size)])
+
+    def _fail(self, fault: MeshError) -> None:
+        """Every call fails from now on, with the first reason."""
+        with self._lock:
+            self.fault = self.fault or fault
+            for answers in self._pending.values():
+                answers.complete.set_exception(self.fault)
+            self._pending.clear()
+
+    def _read(self) -> None:
+        relay = f"The controller's relay on {socket.gethostname()}, through which it reaches every rank,"
+        try:
+            while self._await_message():
+                self._handle(*self._pipe.receive())
+            self._fail(_as_error(Fault("frozen", f"{relay} is frozen.")))
+        except OSError:
+            self._fail(_as_error(Fault("died", f"{relay} has died.{self._relay_log()}")))
+        except BaseException as error:  # such as a lack of memory for an answer
+            self._fail(_as_error(Fault("failed", f"The controller could not read what the ranks sent: {error!r}.")))
+        finally:
+            self._clean_up()
+
+    def _await_message(self) -> bool:
+        poll, stopped = select.poll(), 0
+        poll.register(self._pipe.connection, select.POLLIN)
+        while stopped < _FROZEN_TICKS:
+            if poll.poll(1000 * TICK_SECONDS):
+                return True
+            stopped = stopped + 1 if processes.is_stopped(self._relay_process) else 0
+        return False
+
+    def _handle(self, message: Piece | News | Fault, payload: bytearray) -> None:
+        if isinstance(message, Fault):
+            self._fail(_as_error(message))
+        elif isinstance(message, News):
+            for text in message.logs:
+                log.warning("%s", text)
+            for host in set(message.leaving) - set(self.leaving):
+                log.warning("The worker on %s was told to stop, and will end its ranks in a few seconds.", host)
+            self.leaving = message.leaving
+        else:
+            with self._lock:
+                if answers := self._pending.get(message.number):
+                    if answers.pickled[message.rank]:
+                        answers.pickled[message.rank] += payload
+                    else:
+                        answers.pickled[message.rank] = payload
+                    answers.missing -= message.last
+                    if not answers.missing:
+                        self._pending.pop(message.number).complete.set_result(None)
+
+    def _relay_log(self) -> str:
+        with suppress(OSError), open(os.path.join(self._folder, "relay.log"), errors="replace") as file:
+            if "Traceback" in (text := file.read()):
+                return f"\n{text[text.index('Traceback') :][-4000:].rstrip()}"
+        return ""
+
+    def _clean_up(self) -> None:
+        """A relay that ends by itself has done this. The kernel kills the ranks of one that did not."""
+        self._relay.kill()
+        self._relay.wait()
+        deadline = time.monotonic() + _STOP_SECONDS
+        while not all(map(processes.has_ended, self._local_processes)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._pipe.connection.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
-    def _send(self, messages: Sequence[bytes], beside: bool) -> list[Any]:
-        if self.fault:
-            raise self.fault
-        return results(self._wait(self._ask_all(lambda rank: self._ask(rank, "call", messages[rank], beside))))
+def _as_error(fault: Fault) -> MeshError:
+    if fault.kind == "refused":
+        return HostError(fault.text, [fault.host or ""])
+    error = pickle.loads(fault.error) if fault.error else MeshError()
+    error.args = (fault.text + ("\n" if "\n" in fault.text else " ") + CURE,)
+    error.rank, error.host, error._kind = fault.rank, fault.host, fault.kind
+    return error
 
-    async def _start(self, settings: Settings) -> None:
-        given = os.environ.get("OMP_NUM_THREADS", "")
-        threads = int(given) if given.isdigit() and int(given) else max(machine.cores() // self.local_ranks, 1)
-        self._mesh = processes.spawn(self.local_ranks, threads)
-        actors = self._mesh.spawn(processes.ACTOR_NAME, RankActor)
-        self._actors = [actors.slice(ranks=rank) for rank in range(self.local_ranks)]
-        self._processes = list(map(psutil.Process, await self._ask_all(lambda rank: self._actors[rank].pid.call_one())))
-        rendezvous = os.path.join(self._folder, "rendezvous")  # a file, so that nothing listens on a port
-        results(
-            await self._ask_all(
-                lambda rank: self._ask(rank, "start", pickle.dumps((settings, rank, rendezvous, threads)))
-            )
-        )
 
-    async def _stop(self) -> None:
-        processes.kill(self._processes)
-        with suppress(Exception):
-            await asyncio.wait_for(self._mesh.stop(), _STOP_SECONDS)
-        deadline = time.monotonic() + _STOP_SECONDS
-        while any(process.is_running() for process in self._processes) and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
-        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
-
-    async def _ask(self, rank: int, endpoint: str, *arguments: Any) -> Any:
-        actor = self._actors[rank]
-        reply = await getattr(actor, endpoint).call_one(*arguments)
-        if isinstance(reply, Parked):
-            parked, reply = reply, bytearray()
-            for start in range(0, parked.size, PIECE_BYTES):
-                reply += await actor.piece.call_one(parked.number, start)
-        if isinstance(outcome := pickle.loads(reply), Crash):
-            raise RuntimeError(outcome.trace)
-        return outcome
-
-    async def _ask_all(self, ask: Callable[[int], Awaitable[T]]) -> list[T]:
-        """Stops at the first rank that breaks, since the others may be waiting for it in a collective."""
-        tasks = [asyncio.ensure_future(ask(rank)) for rank in range(self.local_ranks)]
-        try:
-            while True:
-                done, pending = await asyncio.wait(tasks, timeout=_WATCH_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
-                errors = {
-                    rank: task.exception() for rank, task in enumerate(tasks) if task in done and task.exception()
-                }
-                if not pending and not errors:
-                    return [task.result() for task in tasks]
-                if errors:  # a dying rank's peers may notice before the kernel has finished with it
-                    await asyncio.sleep(_WATCH_SECONDS)
-                dead = [rank for rank, process in enumerate(self._processes) if processes.has_ended(process)]
-                if self.fault or dead or errors:
-                    raise self.abort(self._diagnosis(dead, errors))
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-
-    def _diagnosis(self, dead: list[int], errors: dict[int, BaseException | None]) -> str:
-        cure = "Call trainer.restart() and load the last checkpoint."
-        host = socket.gethostname()
-        if dead:
-            return f"The process of rank {dead[0]} on {host} has died, perhaps killed for lack of memory. {cure}"
-        details = "".join(f"\nRank {rank}: {error}" for rank, error in errors.items())
-        return f"The mesh broke at rank {min(errors, default=0)} on {host}. {cure}{details}"
+def described(error: MeshError) -> str:
+    """Without the advice that is meant for programs."""
+    return str(error).removesuffix(CURE).rstrip()

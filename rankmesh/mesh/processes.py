@@ -1,41 +1,67 @@
-"""Starts and ends the processes of a mesh on this machine."""
+"""The processes of a mesh on one machine: the environment of a rank, and how to see and end one."""
 
-import logging
+import getpass
 import os
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import psutil
 
-# Monarch reads this when it is imported. At its default level, its log in the temporary folder grows with every call.
-os.environ.setdefault("MONARCH_FILE_LOG", "error")
+from rankmesh.trainer_rank import machine
 
-import monarch.actor
-
-log = logging.getLogger("rankmesh")
-ACTOR_NAME = "rankmesh"
+_LONGEST_TEMPORARY_PATH = 60  # Monarch makes Unix sockets below it, whose paths have 107 bytes at most
 
 
-def spawn(count: int, threads: int) -> Any:
-    """A Monarch process mesh. Monarch has the kernel kill its processes when this one ends."""
-    if not isinstance(monarch.actor.unhandled_fault_hook, _FaultHook):
-        monarch.actor.unhandled_fault_hook = _FaultHook(monarch.actor.unhandled_fault_hook)
+def python_command(module: str) -> list[str]:
+    return [sys.executable, "-P", "-m", module]
+
+
+def make_run_folder() -> str:
+    """The temporary folder of a mesh's processes on this host. They are killed, so they cannot clear it themselves."""
+    roomy = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_PATH
+    return tempfile.mkdtemp(prefix="rankmesh-", dir=None if roomy else "/tmp")
+
+
+def monarch_environment(folder: str) -> dict[str, str]:
+    """For a process that imports Monarch and starts ranks. It can import what this one can."""
+    patience = {"PROC_SPAWN_MAX_IDLE", "ACTOR_SPAWN_MAX_IDLE", "GET_ACTOR_STATE_MAX_IDLE", "GET_PROC_STATE_MAX_IDLE"}
     defaults = {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
+        "MONARCH_FILE_LOG": "error",  # at the default level, its log in the temporary folder grows with every call
+        # Faults are found sooner by our own supervision, so Monarch's limits could only mistake a slow host for one.
+        **{f"HYPERACTOR_MESH_{name}": "2m" for name in patience},
+    }
+    return defaults | dict(os.environ) | {"TMPDIR": folder, "PYTHONPATH": _python_path(())}
+
+
+def rank_environment(machine_ranks: int, interface: str, more_paths: Sequence[str] = ()) -> dict[str, str]:
+    """What a rank needs beyond this process's environment, in which the user may have set any of it."""
+    defaults = {
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": f"={interface}",
         # By default glibc returns each large tensor to the kernel, and pays a page fault for every page of the next.
         "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
         "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
         "MALLOC_ARENA_MAX": "1",
+        # A rank's own temporary folder is deleted when it ends, but what torch has compiled should stay.
+        "TORCHINDUCTOR_CACHE_DIR": os.path.join(tempfile.gettempdir(), f"torchinductor_{_user()}"),
     }
-    # The ranks import what the controller can, and run in the folder that it is in now.
-    environment = defaults | dict(os.environ) | {"OMP_NUM_THREADS": str(threads)}
-    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    command = monarch.actor.default_bootstrap_cmd().with_env(environment)
-    command.args = ["-P", "-m", "rankmesh.mesh.rank_process", command.args[-1]]
-    return monarch.actor.this_host().spawn_procs({"ranks": count}, name=ACTOR_NAME, bootstrap_command=command)
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    threads = int(given) if given.isdigit() and int(given) else max(machine.cores() // machine_ranks, 1)
+    fixed = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", "PYTHONPATH": _python_path(more_paths)}
+    return {name: os.environ.get(name) or value for name, value in defaults.items()} | fixed
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"uid_{os.getuid()}"
+
+
+def _python_path(more: Sequence[str]) -> str:
+    return os.pathsep.join(dict.fromkeys([*map(os.path.abspath, sys.path), *more]))
 
 
 def has_ended(process: psutil.Process) -> bool:
@@ -45,21 +71,14 @@ def has_ended(process: psutil.Process) -> bool:
         return True
 
 
-def kill(processes: list[psutil.Process]) -> None:
+def is_stopped(process: psutil.Process) -> bool:
+    try:
+        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
-        with suppress(psutil.NoSuchProcess):
+        with suppress(psutil.Error):
             process.kill()
-
-
-class _FaultHook:
-    """Monarch ends the controller when a process dies. For our ranks, the calls to them report it instead."""
-
-    def __init__(self, previous: Callable[[Any], None]) -> None:
-        self._previous = previous
-
-    def __call__(self, failure: Any) -> None:
-        # Monarch adds a "logger" to each process. If that is in someone else's mesh, their own actors fail too.
-        if str(failure.mesh_name).startswith((ACTOR_NAME, "logger")):
-            log.debug("%s", failure)
-        else:
-            self._previous(failure)

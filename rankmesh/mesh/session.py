@@ -6,9 +6,10 @@ import os
 import threading
 
 from rankmesh.mesh.calls import CallQueue
+from rankmesh.mesh.cluster import Cluster
 from rankmesh.mesh.process_mesh import ProcessMesh
 from rankmesh.trainer_rank.driver import Driver
-from rankmesh.trainer_rank.settings import Settings
+from rankmesh.trainer_rank.engine import Engine
 
 log = logging.getLogger("rankmesh")
 
@@ -16,20 +17,20 @@ log = logging.getLogger("rankmesh")
 class Session:
     """It does not refer to its Trainer, so that one which is dropped without `close()` can be noticed."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._start(settings)
+    def __init__(self, cluster: Cluster) -> None:
+        self._start(cluster)
         self.calls = CallQueue()
         self.closed = False
         self._pid, self._closing = os.getpid(), threading.Lock()
-        atexit.register(self.close)  # after Monarch's own handler was, so that it runs before that
+        atexit.register(self.close)
 
-    def restart(self, settings: Settings) -> None:
+    def restart(self, cluster: Cluster) -> None:
         self.calls.drain()
         if self.mesh.fault:
             self.calls.mark_read(self.mesh.fault)
         self.driver.ended = "The ranks were restarted, which ended their slots. Get new ones from trainer.load()."
         self.mesh.close()
-        self._start(settings)
+        self._start(cluster)
 
     def close(self, interrupted: bool = False) -> BaseException | None:
         """Finish the pending calls and end the ranks. Returns the first failure that nobody has read."""
@@ -53,10 +54,16 @@ class Session:
         if not self.closed:
             threading.Thread(target=self.close, name="rankmesh-close", daemon=True).start()
 
-    def _start(self, settings: Settings) -> None:
-        self.mesh = ProcessMesh(settings)
+    def _start(self, cluster: Cluster) -> None:
+        if idle := [host for host in cluster.gpus if host not in cluster.host_settings]:
+            log.warning(
+                "%s leaves no rank for %s. Raise dp to use all hosts.", cluster.settings.topology, ", ".join(idle)
+            )
+        places = [(cluster.host_settings[host], local_rank) for host, local_rank in cluster.layout.places()]
+        gpus = [settings.gpus[local_rank] if settings.gpus else None for settings, local_rank in places]
+        self.mesh = ProcessMesh(cluster.layout, gpus, Engine, [settings for settings, _ in places])
         try:
-            self.driver = Driver(settings, self.mesh)
+            self.driver, self.cluster = Driver(cluster.settings, self.mesh), cluster
         except BaseException:
             self.mesh.close()
             raise

@@ -4,38 +4,34 @@ from functools import cached_property, partial
 from types import TracebackType
 from typing import Any, Self
 
+import msgspec
+
+from rankmesh.mesh.cluster import check_cluster
+from rankmesh.mesh.layout import STALL_SECONDS
 from rankmesh.mesh.session import Session
 from rankmesh.mesh.slot import Slot
-from rankmesh.spec.errors import ConfigError
 from rankmesh.spec.results import RankInfo
 from rankmesh.spec.topology import Topology
 from rankmesh.trainer_rank.driver import Driver, SlotRecord
 from rankmesh.trainer_rank.engine import Engine
 from rankmesh.trainer_rank.ranks import Job
-from rankmesh.trainer_rank.settings import Devices, Settings, resolve_settings
+from rankmesh.trainer_rank.settings import Devices
 from rankmesh.trainer_rank.slot_driver import SlotDriver, Url
 from rankmesh.trainer_rank.tokenizer import load_tokenizer
-
-
-def check_settings(model: Url, *, hosts: Sequence[str] | None = None, **options: Any) -> Settings:
-    """Raise what `Trainer` would for these arguments, without starting ranks."""
-    if hosts is not None:
-        raise ConfigError(
-            "Ranks on other hosts are not implemented. Leave hosts out, or use rm.TrainerRank with torchrun."
-        )
-    return resolve_settings(model, **options)
 
 
 class Trainer:
     """Starts one process a rank and trains slots on them. The constructor returns when the ranks are ready.
 
     model: a Hugging Face name or folder, at `revision`.
-    topology: by default one data-parallel rank a GPU, or one CPU rank.
-    devices: "cpu", or the GPU numbers to use.
+    topology: by default one data-parallel rank a GPU, or one CPU rank a host.
+    hosts: each "host:port" where `rankmesh worker` listens; by default, this machine.
+    devices: "cpu", or the GPU numbers to use on each host.
     dtype: "auto" (bfloat16 on a GPU, float32 on a CPU), "float32" or "bfloat16".
     max_tokens: the packed tokens in a micro-batch; by default, chosen from the memory.
     recompute: "auto", "always" or "never" run each layer again in the backward pass, to save memory.
     chat_template: the text of a template to use in place of the model's, and to keep with checkpoints and exports.
+    stall_seconds: for how long a rank may use no processor, network or disk in a call before it counts as hung.
     """
 
     def __init__(
@@ -50,6 +46,7 @@ class Trainer:
         recompute: str | bool = "auto",
         revision: str | None = None,
         chat_template: str | None = None,
+        stall_seconds: float = STALL_SECONDS,
     ) -> None:
         self._options: dict[str, Any] = {
             "devices": devices,
@@ -57,9 +54,12 @@ class Trainer:
             "max_tokens": max_tokens,
             "recompute": recompute,
             "chat_template": chat_template,
+            "stall_seconds": stall_seconds,
         }
-        settings = check_settings(model, topology=topology, hosts=hosts, revision=revision, **self._options)
-        self._session = Session(settings)
+        self._chosen_topology = topology
+        self._session = Session(
+            check_cluster(model, topology=topology, hosts=hosts, revision=revision, **self._options)
+        )
         weakref.finalize(self, self._session.close_soon).atexit = False  # slots keep their trainer alive
 
     @property
@@ -94,18 +94,24 @@ class Trainer:
 
     def ranks(self) -> list[RankInfo]:
         self._driver.check_open()
-        return self._session.calls.wait(partial(self._session.mesh.call, Engine.info))
+        infos = self._session.calls.wait(partial(self._session.mesh.call, Engine.info))
+        places = self._session.cluster.layout.places()
+        return [msgspec.structs.replace(info, host=places[info.rank][0]) for info in infos]
 
     def restart(self, topology: Topology | None = None, hosts: Sequence[str] | None = None) -> None:
-        """Finish the pending calls and start new ranks, by default on the same topology. Earlier slots are gone."""
+        """Finish the pending calls and start new ranks, by default as before. Earlier slots are gone.
+
+        If the arguments are refused, the ranks that run now go on.
+        """
         if self._session.closed:
             self._driver.check_open()
-        folder = self._driver.settings.folder
-        topology = self.topology if topology is None else topology
-        settings = check_settings(
-            folder.name, topology=topology, hosts=hosts, revision=folder.revision, **self._options
-        )
-        self._session.restart(settings)
+        before, folder = self._session.cluster, self._driver.settings.folder
+        topology = self._chosen_topology if topology is None else topology
+        hosts = before.hosts if hosts is None else hosts
+        options: dict[str, Any] = self._options | {"revision": folder.revision, "token": before.layout.token}
+        cluster = check_cluster(folder.name, topology=topology, hosts=hosts, **options)
+        self._session.restart(cluster)
+        self._chosen_topology = topology
 
     def close(self) -> None:
         """Finish the pending calls and end the ranks. Raises the first failure that nobody has read."""
@@ -133,3 +139,8 @@ class Trainer:
 
     def _slot(self, record: SlotRecord) -> Slot:
         return Slot(SlotDriver(self._driver, record), self._session.calls, self)
+
+
+def leaving_hosts(trainer: Trainer) -> list[str]:
+    """Those whose workers were told to stop. A loop that saves now and moves on without them loses nothing."""
+    return trainer._session.mesh.leaving

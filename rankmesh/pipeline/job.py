@@ -1,5 +1,6 @@
 """A supervised run, prepared: all that can be wrong with it is found here, before any rank starts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -9,6 +10,7 @@ from rankmesh.checkpoint.destination import MARKER
 from rankmesh.checkpoint.keys import signing_key
 from rankmesh.checkpoint.model_folder import ModelFolder
 from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.checkpoint.retention import Retention
 from rankmesh.checkpoint.store import Store, open_store
 from rankmesh.pipeline.data_options import DataOptions
 from rankmesh.pipeline.dataset import DataLoader, Dataset, count
@@ -16,14 +18,17 @@ from rankmesh.pipeline.exports import exports_in
 from rankmesh.pipeline.order import BatchOrder
 from rankmesh.pipeline.recipe import Recipe
 from rankmesh.pipeline.resume import (
+    OPTIMIZER_FLAGS,
     DataStamp,
     RunState,
     data_changes,
+    find_origin,
     find_run,
     model_changes,
     refuse_changes,
     setting_changes,
 )
+from rankmesh.pipeline.trackers import check_trackers
 from rankmesh.spec.errors import CheckpointError, ConfigError
 from rankmesh.spec.lora import Lora
 from rankmesh.spec.options import whole_number
@@ -39,6 +44,11 @@ class Outputs:
         export: A new folder for the result: a PEFT adapter, or with --full a Hugging Face model.
         eval_data: A file whose loss is measured before the first step, now and then, and after the last.
         eval_every: Steps between evaluations; 0 for only the first and the last. Default: as --save-every.
+        keep: Delete all but this many of the newest checkpoints. Default: keep all.
+        keep_best: Also keep this many with the lowest evaluation loss, or training loss without --eval-data.
+        resume_from: A checkpoint of another run to go on from, if --out holds none yet.
+        tensorboard: A folder for TensorBoard's event files.
+        wandb: A Weights & Biases project to send the metrics to.
     """
 
     out: str
@@ -46,8 +56,23 @@ class Outputs:
     export: str | None = None
     eval_data: str | None = None
     eval_every: int | None = None
+    keep: int | None = None
+    keep_best: int = 0
+    resume_from: str | None = None
+    tensorboard: str | None = None
+    wandb: str | None = None
+
+    @property
+    def retention(self) -> Retention | None:
+        if self.keep is None and not self.keep_best:
+            return None
+        return Retention(last=self.keep, best=self.keep_best, metric="loss" if self.eval_data is None else "eval_loss")
 
     def check(self) -> None:
+        whole_number("--keep-best", self.keep_best, 0)
+        if self.keep is not None:
+            whole_number("--keep", self.keep, 1)
+        check_trackers(self.tensorboard, self.wandb)
         if self.out.startswith("memory://"):
             raise ConfigError(f"--out {self.out} is in this process's memory, where the ranks cannot write.")
         whole_number("--save-every", self.save_every, 0)
@@ -70,6 +95,7 @@ class Job(msgspec.Struct, frozen=True, eq=False):
     state: RunState
     resumes: Checkpoint | None
     last_step_before: int | None  # as the resumed run was planned
+    allowed_changes: list[str]  # of a run that branches off another
 
     @property
     def done(self) -> int:
@@ -79,24 +105,43 @@ class Job(msgspec.Struct, frozen=True, eq=False):
     def last_step(self) -> int:
         return self.state.last_step
 
+    @property
+    def branches(self) -> bool:
+        """Whether it still stands at a checkpoint of another run."""
+        return self.resumes is not None and self.resumes.url.rpartition("/")[0] != self.out.url
+
     def saves_at(self, step: int) -> bool:
         return self._due(step, self.outputs.save_every)
 
     def evaluates_at(self, step: int) -> bool:
         every = self.outputs.save_every if self.outputs.eval_every is None else self.outputs.eval_every
-        return self.eval_data is not None and self._due(step, every)
+        compared = bool(self.outputs.keep_best) and self.saves_at(step)
+        return self.eval_data is not None and (compared or self._due(step, every))
+
+    def caught_up(self) -> "Job":
+        """At the newest checkpoint that this job has written meanwhile, if there is one."""
+        found = find_run(self.out)
+        return msgspec.structs.replace(self, resumes=found[0]) if found else self
 
     def _due(self, step: int, every: int) -> bool:
         return step == self.last_step or (every > 0 and step % every == 0)
 
 
-def prepare(model: ModelFolder, data: str, options: DataOptions, recipe: Recipe, outputs: Outputs) -> Job:
+def prepare(
+    model: ModelFolder, data: str, options: DataOptions, recipe: Recipe, outputs: Outputs, command: Sequence[str] = ()
+) -> Job:
     """Leaves nothing behind in a folder that holds a run."""
     out, settings = open_store(outputs.out), recipe.binding(model.shape)
     _entries("--out", out)
     checkpoint, before = find_run(out) or (None, None)
     if checkpoint is None:
         _check_writable("--out", out)  # now, as reading the data may take minutes
+    allowed: list[str] = []
+    if checkpoint is None and outputs.resume_from is not None:
+        checkpoint, before = find_origin(outputs.resume_from)
+        free = {name: value for name, value in settings.items() if name in OPTIMIZER_FLAGS}
+        allowed = setting_changes(before.settings, free)
+        before = msgspec.structs.replace(before, settings=before.settings | free)
     signing_key()  # or an unusable one would show only at the first save
     started = before.started if before else datetime.now()
     loader = DataLoader(model.path, model.shape, options, started)
@@ -124,9 +169,10 @@ def prepare(model: ModelFolder, data: str, options: DataOptions, recipe: Recipe,
         data=dataset,
         eval_data=None if outputs.eval_data is None else loader.load(outputs.eval_data),
         order=order,
-        state=RunState(started, settings, stamp, last_step),
+        state=RunState(started, settings, stamp, last_step, list(command)),
         resumes=checkpoint,
         last_step_before=before.last_step if before else None,
+        allowed_changes=allowed,
     )
 
 
@@ -178,6 +224,7 @@ def describe(job: Job) -> list[str]:
         f"Resuming from step {job.done} ({job.resumes.url}): epoch {epoch + 1}, batch {batch + 1} of {per_epoch}, "
         f"learning rate {lr:.3g}."
     )
+    lines += [f"{change}." for change in job.allowed_changes]
     if job.last_step_before != last:
         schedule = (
             "The learning rate does not depend on that."

@@ -30,6 +30,11 @@ def read_metrics(store: Store, last_step: int) -> list[Metrics]:
     return [steps[step] for step in sorted(steps)]
 
 
+def copy_history(source: Store, run: Store, last_step: int) -> None:
+    """For a run that branches off another, so that its curve begins at step 1."""
+    run.write(METRICS, msgspec.json.Encoder().encode_lines(read_metrics(source, last_step)))
+
+
 class MetricsFile:
     """Opening it at a checkpoint's step drops the later steps, which are about to run again.
 

@@ -1,5 +1,7 @@
 """What a supervised run keeps in its checkpoints, and whether a command continues that run."""
 
+import math
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
@@ -16,6 +18,8 @@ from rankmesh.pipeline.recipe import flag
 from rankmesh.spec.errors import CheckpointNotFound, ConfigError
 
 _KEY = "supervised"
+# What a run may change when it branches off another. The rest decides the order of the data, or the tensors.
+OPTIMIZER_FLAGS = tuple(map(flag, ("lr", "warmup_steps", "decay", "weight_decay", "clip", "adam_betas", "adam_eps")))
 
 
 class DataStamp(msgspec.Struct, frozen=True):
@@ -44,9 +48,11 @@ class RunState(msgspec.Struct, frozen=True):
     settings: dict[str, Any]  # by flag
     data: DataStamp
     last_step: int
+    command: list[str] = []  # the arguments that resume it, but for --out
 
-    def as_extra(self) -> dict[str, Any]:
-        return {_KEY: msgspec.to_builtins(self)}
+    def as_extra(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {name: metrics[name] for name in ("loss", "eval_loss") if math.isfinite(metrics.get(name, math.nan))}
+        return {_KEY: msgspec.to_builtins(self), "metrics": kept}
 
 
 def find_run(out: Store) -> tuple[Checkpoint, RunState] | None:
@@ -57,11 +63,24 @@ def find_run(out: Store) -> tuple[Checkpoint, RunState] | None:
         return None
     if checkpoint.url == out.url:
         raise ConfigError(f"--out {out.url} is one checkpoint. Give the run's folder, which holds it.")
+    return checkpoint, _state_of(checkpoint, "Give another --out.")
+
+
+def find_origin(url: str) -> tuple[Checkpoint, RunState]:
+    """The checkpoint at `url`, or the newest of the run there."""
     try:
-        return checkpoint, msgspec.convert(checkpoint.extra.get(_KEY), RunState)
+        checkpoint = Checkpoint.open(url)
+    except CheckpointNotFound as error:
+        raise ConfigError(f"--resume-from: {error}") from None
+    return checkpoint, _state_of(checkpoint, "Load it with trainer.load() in a program of your own.")
+
+
+def _state_of(checkpoint: Checkpoint, cure: str) -> RunState:
+    try:
+        return msgspec.convert(checkpoint.extra.get(_KEY), RunState)
     except msgspec.ValidationError:
         raise ConfigError(
-            f"{checkpoint.url} was not written by `rankmesh train`, so it cannot be resumed. Give another --out."
+            f"{checkpoint.url} was not written by `rankmesh train`, so it cannot be resumed. {cure}"
         ) from None
 
 

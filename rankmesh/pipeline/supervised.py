@@ -32,6 +32,18 @@ class Reporter(Protocol):
 
     def step(self, row: Metrics) -> None: ...
 
+    def saved(self, url: str, step: int) -> None: ...
+
+
+class Mover(Protocol):
+    """Says when the ranks should be given up for others."""
+
+    def must_move(self) -> bool:
+        """Now, after a save that was not due."""
+
+    def may_move(self) -> bool:
+        """At a save that is due anyway."""
+
 
 class _Submitted(msgspec.Struct, frozen=True):
     step: int
@@ -51,18 +63,18 @@ def open_slot(trainer: Trainer, job: Job) -> Slot:
 
 
 class SupervisedLoop:
-    def __init__(self, slot: Slot, job: Job, stop: StopRequest, reporter: Reporter) -> None:
-        self._slot, self._job, self._stop, self._reporter = slot, job, stop, reporter
+    def __init__(self, slot: Slot, job: Job, stop: StopRequest, reporter: Reporter, mover: Mover) -> None:
+        self._slot, self._job, self._stop, self._reporter, self._mover = slot, job, stop, reporter, mover
         self._metrics = MetricsFile(job.out, slot.step)
         self._batches = job.order.after(slot.step)
         self._saves: list[Future[CheckpointInfo]] = []
         self._last_saved = job.resumes.url if job.resumes else None
         self._last_read = 0.0
 
-    def run(self) -> None:
-        """Train to the last step, or until asked to stop. Returns once that step's checkpoint is durable."""
-        job, stop = self._job, self._stop
-        if job.last_step - job.done > _SHORT_RUN:
+    def run(self, try_longest: bool = True) -> None:
+        """Train to the last step, or until asked to stop or move. Returns once that step's checkpoint is durable."""
+        job, stop, mover = self._job, self._stop, self._mover
+        if try_longest and job.last_step - job.done > _SHORT_RUN:
             self._try_longest()
         baseline = {}
         if job.eval_data and self._slot.step == 0:
@@ -73,17 +85,18 @@ class SupervisedLoop:
         while current:
             step = current.step
             # The next step is sent before this one is read, unless this step's weights are needed in between.
-            pause = job.saves_at(step) or job.evaluates_at(step) or stop.signal
+            pause = job.saves_at(step) or job.evaluates_at(step) or stop.signal or mover.must_move()
             following = None if pause else self._submit()
             row = self._read(current) | (baseline if step == 1 else {})
             if job.eval_data and job.evaluates_at(step) and (loss := self._evaluate(job.eval_data)) is not None:
                 row["eval_loss"] = loss
             self._metrics.add(row)
             self._reporter.step(row)
-            ending = following is None and (step == job.last_step or stop.signal)
+            moving = mover.must_move() or (job.saves_at(step) and not row["skipped"] and mover.may_move())
+            ending = following is None and (step == job.last_step or stop.signal or moving)
             self._check_skips(step)
             if ending or (job.saves_at(step) and not row["skipped"]):
-                self._save(current)
+                self._save(current, row)
             elif job.saves_at(step):
                 self._reporter.say(f"Step {step} is not saved, as the run may have diverged.")
             self._collect_saves(wait=bool(ending))
@@ -94,7 +107,7 @@ class SupervisedLoop:
         if sum(bool(row.get("skipped")) for row in self._metrics.rows[-limit:]) == limit:
             self._give_up(f"the gradient was not finite for {count(limit, 'step')} in a row, up to step {step}")
 
-    def _save(self, submitted: _Submitted) -> None:
+    def _save(self, submitted: _Submitted, row: Metrics) -> None:
         """A step's loss is from before its update, so it cannot tell whether that update has ruined the weights."""
         step = submitted.step
         if not math.isfinite(submitted.result.result().loss):
@@ -102,7 +115,7 @@ class SupervisedLoop:
         if not math.isfinite(self._slot.evaluate([submitted.probe]).result().loss):
             self._give_up(f"the loss is not finite after the update of step {step}")
         self._metrics.sync()
-        self._saves.append(self._slot.save(self._job.out.child(step_folder(step)).url, self._job.state.as_extra()))
+        self._saves.append(self._slot.save(self._job.out.child(step_folder(step)).url, self._job.state.as_extra(row)))
 
     def _give_up(self, reason: str) -> NoReturn:
         self._metrics.sync()
@@ -145,6 +158,8 @@ class SupervisedLoop:
             "scored_tokens": result.scored_tokens,
             "packed_tokens": result.packed_tokens,
             "seconds": self._last_read - began,
+            **{name: result.metrics[name] for name in ("plan_seconds", "compute_seconds", "wait_seconds")},
+            "slowest_rank": int(result.metrics["slowest_rank"]),
         }
 
     def _evaluate(self, data: Dataset) -> float | None:
@@ -165,7 +180,7 @@ class SupervisedLoop:
         for future in [future for future in self._saves if wait or future.done()]:
             self._saves.remove(future)
             self._last_saved = future.result().url
-            self._reporter.say(f"Saved {self._last_saved}")
+            self._reporter.saved(self._last_saved, future.result().step)
 
 
 def _samples(data: Dataset, rows: list[int]) -> list[Sample]:

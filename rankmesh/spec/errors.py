@@ -1,5 +1,7 @@
 """Every error that rankmesh raises. A message says what is wrong, where, and what to do."""
 
+from collections.abc import Sequence
+
 
 class Error(Exception):
     """The base of all rankmesh errors."""
@@ -26,7 +28,19 @@ class CheckpointNotFound(CheckpointError):
 
 
 class MeshError(Error):
-    """A rank died or hangs. Every pending call fails, and the trainer needs `restart()`."""
+    """A rank or a host died or hangs. Every pending call fails, and the trainer needs `restart()`."""
+
+    rank: int | None = None  # where it began, if that is known
+    host: str | None = None
+    _kind = "failed"  # a Fault's, for the loops that restart by themselves
+
+
+class HostError(ConfigError, MeshError):
+    """Hosts cannot be used. For whoever named them that is a ConfigError, and for a loop that restarts, a MeshError."""
+
+    def __init__(self, message: str, hosts: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.hosts, self.host = list(hosts), next(iter(hosts), None)
 
 
 class MeshOutOfMemory(MeshError):

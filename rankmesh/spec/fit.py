@@ -53,6 +53,23 @@ def topologies(shape: ModelShape, ranks: int) -> Iterator[Topology]:
                             yield topology
 
 
+def nearest_within(shape: ModelShape, wanted: Topology, ranks: int) -> Topology:
+    """What to run on when only so many ranks are left, of which there is at least one.
+
+    Replicas go first, since the other axes are what makes the model and its samples fit in memory.
+    """
+    for dp in range(min(wanted.dp, ranks // (wanted.ranks // wanted.dp)), 0, -1):
+        if dp * wanted.tp * wanted.cp % wanted.ep == 0:
+            return msgspec.structs.replace(wanted, dp=dp)
+    one_replica = msgspec.structs.asdict(wanted) | {"dp": 1}
+
+    def remoteness(other: Topology) -> tuple[float, int, int]:
+        steps = sum(abs(math.log2(size / getattr(other, axis))) for axis, size in one_replica.items() if axis != "dp")
+        return round(steps, 6), -other.ranks, -other.tp
+
+    return min((other for size in range(1, ranks + 1) for other in topologies(shape, size)), key=remoteness)
+
+
 def _resized(topology: Topology) -> Iterator[Topology]:
     """With one axis changed, and so on another number of ranks."""
     sizes = msgspec.structs.asdict(topology)

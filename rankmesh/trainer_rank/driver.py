@@ -23,7 +23,7 @@ from rankmesh.trainer_rank.planner import Planner
 from rankmesh.trainer_rank.ranks import Job, Ranks
 from rankmesh.trainer_rank.reduction import Forecast
 from rankmesh.trainer_rank.settings import Settings
-from rankmesh.trainer_rank.sources import BaseWeights, SeededAdapter, Source
+from rankmesh.trainer_rank.sources import SeededAdapter, Source
 
 log = logging.getLogger("rankmesh")
 
@@ -76,7 +76,7 @@ class Driver:
         return lambda: self._create(self.register(name, lora, True, self.base.base), source)
 
     def full(self, name: str) -> Job[SlotRecord]:
-        return lambda: self._create(self.register(name, None, True, self.base.base), BaseWeights(self.settings.folder))
+        return lambda: self._create(self.register(name, None, True, self.base.base), None)
 
     def load(self, url: str | os.PathLike[str], name: str | None, optimizer: bool, trainable: bool) -> Job[SlotRecord]:
         def job() -> SlotRecord:
@@ -137,7 +137,7 @@ class Driver:
         if not isinstance(error, MeshError):
             self.ranks.call(Engine.drop_slot, slot.number)
 
-    def _create(self, slot: SlotRecord, source: Source) -> SlotRecord:
+    def _create(self, slot: SlotRecord, source: Source | None) -> SlotRecord:
         try:
             if slot.lora is None and slot.trainable:  # it comes back if something needs it
                 self._has_base = False

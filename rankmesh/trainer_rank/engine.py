@@ -30,7 +30,7 @@ from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.parallel.grid import Grid
 from rankmesh.trainer_rank.settings import Settings
 from rankmesh.trainer_rank.slot_state import SlotState
-from rankmesh.trainer_rank.sources import Source, as_tensor, check_unchanged
+from rankmesh.trainer_rank.sources import BaseWeights, Source, as_tensor, check_unchanged
 from rankmesh.trainer_rank.staging import Capture
 from rankmesh.trainer_rank.step import Cuts, Report, Work
 
@@ -93,10 +93,13 @@ class Engine:
     def drop_base(self) -> None:
         self._base = self._call = None
 
-    def add_slot(self, slot: int, lora: Lora | None, source: Source, trainable: bool, with_moments: bool) -> None:
+    def add_slot(
+        self, slot: int, lora: Lora | None, source: Source | None, trainable: bool, with_moments: bool
+    ) -> None:
+        """Without a source, it starts from this host's copy of the base model."""
         with self._alone():
             state = SlotState(self._model, lora, self._table(lora), trainable)
-            state.load(source, with_moments)
+            state.load(BaseWeights(self._folder) if source is None else source, with_moments)
             self._slots[slot] = state
 
     def publish(self, slot: int) -> None:

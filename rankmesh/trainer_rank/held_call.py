@@ -42,6 +42,7 @@ class HeldCall:
         for bucket in buckets:
             bucket.expect_gradients()
         before = memory.use(self._model.device)
+        self._model.grid.stopwatch.start(self._model.device)
         try:
             report = Step(self._model, self._work, cuts, Reduction(buckets if cuts.sum_gradients else ())).run()
         except Exception as error:
@@ -54,6 +55,7 @@ class HeldCall:
                 f"more cp. {error!r}",
                 tokens or cuts.max_tokens,
             ) from None
+        report.compute_seconds = self._model.grid.stopwatch.stop()
         report.taken_bytes = memory.taken_since(before, self._model.device)
         return report
 

@@ -16,11 +16,16 @@ def imbalance(loads: ArrayLike) -> float:
     return float(array.max(-1).sum() / array.mean(-1).sum()) if array.any() else 1.0
 
 
-def reported_metrics(reports: Sequence[Report], topology: Topology) -> dict[str, float]:
+def reported_metrics(reports: Sequence[Report], topology: Topology, run_seconds: float) -> dict[str, float]:
     """A custom loss's own numbers come last, so a name that it shares with ours is its."""
     context_ranks = reports[: topology.ranks // topology.pp : topology.tp]
     pairs = np.reshape([report.attention_pairs for report in context_ranks], (topology.dp, topology.cp))
+    working = np.array([report.compute_seconds for report in reports])
     metrics = {
+        "run_seconds": run_seconds,
+        "compute_seconds": float(working.mean()),
+        "wait_seconds": run_seconds - float(working.mean()),
+        "slowest_rank": float(working.argmax()),
         "padding_tokens": float(sum(report.padding_tokens for report in context_ranks)),
         "context_imbalance": imbalance(pairs),
     }

@@ -101,7 +101,6 @@ class Pass:
             "micro_batches": float(len(batches)),
             "recomputed_micro_batches": float(sum(batch.recompute for batch in batches)),
             "memory_retries": float(retries),
-            "run_seconds": time.perf_counter() - started,
         }
         return StepResult(
             loss=sum(report.loss for report in reports),
@@ -109,7 +108,7 @@ class Pass:
             tokens=sum(len(sample.tokens) for sample in samples),
             scored_tokens=sum(map(scored_count, samples)),
             packed_tokens=sum(report.packed_tokens for report in reports),
-            metrics=metrics | reported_metrics(reports, self._topology),
+            metrics=metrics | reported_metrics(reports, self._topology, time.perf_counter() - started),
         )
 
     def _fit_into(self, free_bytes: int) -> None:

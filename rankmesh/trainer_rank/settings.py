@@ -38,9 +38,10 @@ def resolve_settings(
     revision: str | None = None,
     chat_template: str | None = None,
     local_ranks: int | None = None,
+    host_gpus: tuple[int, ...] | None = None,
 ) -> Settings:
-    """`local_ranks` is how many ranks run on this host, if not all do."""
-    gpus = _gpus(devices)
+    """`local_ranks` is how many ranks run on a host, if not all do. `host_gpus` are those of another host."""
+    gpus = usable_gpus(devices) if host_gpus is None else host_gpus
     if topology is None:
         topology = Topology(dp=max(len(gpus), 1))
     if not isinstance(topology, Topology):
@@ -72,10 +73,11 @@ def _recompute(recompute: Any) -> bool | None:
     return None if recompute == "auto" else recompute == "always"
 
 
-def _gpus(devices: Devices) -> tuple[int, ...]:
+def usable_gpus(devices: Devices, present: int | None = None) -> tuple[int, ...]:
+    """Of a host with `present` GPUs; by default, of this one."""
     if isinstance(devices, str) and devices == "cpu":
         return ()
-    present = torch.cuda.device_count()
+    present = torch.cuda.device_count() if present is None else present
     if devices is None:
         return tuple(range(present))
     if isinstance(devices, str) or not isinstance(devices, Sequence) or not devices:
@@ -84,5 +86,5 @@ def _gpus(devices: Devices) -> tuple[int, ...]:
     if len(set(gpus)) < len(gpus):
         raise ConfigError(f"devices={list(gpus)} names a GPU twice, but each rank needs its own.")
     if max(gpus) >= present:
-        raise ConfigError(f"devices names GPU {max(gpus)}, but torch sees {present} GPUs here. Use devices='cpu'.")
+        raise ConfigError(f"devices names GPU {max(gpus)}, but torch sees {present} GPUs. Use devices='cpu'.")
     return gpus

@@ -60,6 +60,7 @@ class Report(msgspec.Struct):
     failure: StepError | None = None
     failed_in: int = 0  # the micro-batch
     taken_bytes: int | None = None  # at the peak, where that could be measured
+    compute_seconds: float = 0.0  # not waiting for other ranks
     padding_tokens: int = 0
     attention_pairs: int = 0  # in one layer, for one head
     expert_loads: dict[int, np.ndarray] = {}  # by layer: this rank's tokens for each expert

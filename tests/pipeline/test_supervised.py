@@ -3,6 +3,7 @@
 import json
 import math
 import signal
+from collections import defaultdict
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -35,7 +36,7 @@ class RecordingSlot:
     def forward_backward(self, samples):
         self.events.append(f"send {self.step + 1}")
         self.finite = self.step < self.ruined_by and self.step + 1 not in self.bad_batches
-        return done(StepResult(6.0 if self.finite else math.nan, [], 8, 6, 8, {}))
+        return done(StepResult(6.0 if self.finite else math.nan, [], 8, 6, 8, defaultdict(float)))
 
     def evaluate(self, samples):
         return done(StepResult(3.0 if self.step < self.ruined_by else math.nan, [], 4, 3, 4, {}))
@@ -48,7 +49,7 @@ class RecordingSlot:
     def save(self, url, extra):
         assert url.endswith(f"step-{self.step:06d}")
         self.events.append(f"save {self.step} with {len(read_metrics(self.job.out, 99))} lines")
-        return done(SimpleNamespace(url=url), self.save_error)
+        return done(SimpleNamespace(url=url, step=self.step), self.save_error)
 
 
 @pytest.fixture
@@ -59,15 +60,15 @@ def job(tiny_model, tmp_path):
     return prepare(open_model(tiny_model()), str(tmp_path / "d.jsonl"), DataOptions(), recipe, outputs)
 
 
-def train(slot, stop_after=None):
-    stop = StopRequest()
+def train(slot, stop_after=None, must_move=lambda: False, may_move=lambda: False):
+    stop, mover = StopRequest(), SimpleNamespace(must_move=must_move, may_move=may_move)
 
     def report(row):
         slot.events.append(f"read {row['step']}")
         if row["step"] == stop_after:
             stop.signal = signal.SIGTERM
 
-    SupervisedLoop(slot, slot.job, stop, SimpleNamespace(say=print, step=report)).run()
+    SupervisedLoop(slot, slot.job, stop, SimpleNamespace(say=print, saved=print, step=report), mover).run()
     return ", ".join(slot.events)
 
 
@@ -81,6 +82,12 @@ def test_the_next_step_is_sent_early_and_metrics_are_stored_before_each_checkpoi
 def test_a_stop_finishes_the_step_under_way_and_saves_it_once(job):
     assert train(RecordingSlot(job), stop_after=1) == "send 1, send 2, read 1, read 2, save 2 with 2 lines"
     assert train(RecordingSlot(job), stop_after=2).endswith("read 2, read 3, save 3 with 3 lines")
+
+
+def test_a_leaving_host_forces_a_save_and_a_returned_one_waits_for_the_next(job):
+    slot = RecordingSlot(job)
+    assert train(slot, must_move=lambda: slot.step >= 2) == "send 1, send 2, read 1, read 2, save 2 with 2 lines"
+    assert train(RecordingSlot(job), may_move=lambda: True).endswith("read 2, read 3, save 3 with 3 lines")
 
 
 def test_a_failed_save_ends_the_run(job):

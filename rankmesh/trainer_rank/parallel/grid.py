@@ -6,7 +6,8 @@ from rankmesh.spec.placement import Coordinates, Holders, kv_copies
 from rankmesh.spec.shape import ModelShape
 from rankmesh.spec.topology import Topology
 from rankmesh.trainer_rank.parallel.group import Group
-from rankmesh.trainer_rank.parallel.megatron_core import megatron
+from rankmesh.trainer_rank.parallel.megatron_core import hyper_comm_grid
+from rankmesh.trainer_rank.parallel.stopwatch import Stopwatch
 
 Members = list[list[int]]  # disjoint groups of ranks
 
@@ -18,6 +19,7 @@ class Grid:
         self.topology, self.rank = topology, rank
         self.at = Coordinates.of(topology, rank)
         self._made: dict[str, Group] = {}
+        self.stopwatch = Stopwatch()
         copies = kv_copies(shape, topology)
         sizes = {"kv": copies, "tp": topology.tp // copies, "cp": topology.cp, "dp": topology.dp, "pp": topology.pp}
 
@@ -50,8 +52,8 @@ class Grid:
             return alone
         if (key := str(members)) not in self._made:
             handle, _ = dist.new_subgroups_by_enumeration(members)
-            mine = [Group(tuple(ranks), ranks.index(self.rank), handle) for ranks in members if self.rank in ranks]
-            self._made[key] = mine[0] if mine else alone
+            mine = next((tuple(ranks) for ranks in members if self.rank in ranks), None)
+            self._made[key] = Group(mine, mine.index(self.rank), handle, self.stopwatch) if mine else alone
         return self._made[key]
 
 
@@ -59,5 +61,5 @@ def _along(sizes: dict[str, int], *axes: str) -> Members:
     """The groups of ranks that differ only on `axes`. The first of `sizes` varies fastest."""
     if all(size == 1 for size in sizes.values()):
         return [[0]]
-    grid = megatron("hyper_comm_grid").HyperCommGrid(list(sizes.values()), list(sizes))
+    grid = hyper_comm_grid().HyperCommGrid(list(sizes.values()), list(sizes))
     return sorted(sorted(ranks) for ranks in grid.get_rank_enum(list(axes)))

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rankmesh.trainer_rank.parallel.stopwatch import Stopwatch
+
 
 class Group(msgspec.Struct, frozen=True):
     """The default is a rank on its own, whose collectives return their input. All of them work on dimension 0."""
@@ -14,6 +16,7 @@ class Group(msgspec.Struct, frozen=True):
     ranks: tuple[int, ...] = (0,)
     index: int = 0
     handle: dist.ProcessGroup | None = None
+    stopwatch: Stopwatch = msgspec.field(default_factory=Stopwatch)
 
     @property
     def size(self) -> int:
@@ -21,7 +24,8 @@ class Group(msgspec.Struct, frozen=True):
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1 and tensor.numel():
-            dist.all_reduce(tensor, group=self.handle)
+            with self.stopwatch.waiting():
+                dist.all_reduce(tensor, group=self.handle)
         return tensor
 
     def stack(self, tensor: Tensor) -> Tensor:
@@ -43,7 +47,8 @@ class Group(msgspec.Struct, frozen=True):
         if self.size == 1:
             whole.copy_(rows)
         elif whole.numel():
-            dist.all_gather_single(whole, rows, group=self.handle)
+            with self.stopwatch.waiting():
+                dist.all_gather_single(whole, rows, group=self.handle)
 
     def sum_and_scatter(self, whole: Tensor, sizes: Sequence[int]) -> Tensor:
         """This member's `sizes[index]` rows of the sum over members."""
@@ -54,7 +59,8 @@ class Group(msgspec.Struct, frozen=True):
             return self.exchange(whole, sizes, [own] * self.size).view(self.size, own, *whole.shape[1:]).sum(0)
         rows = whole.new_empty(own, *whole.shape[1:])
         if whole.numel():
-            dist.reduce_scatter_single(rows, whole.contiguous(), group=self.handle)
+            with self.stopwatch.waiting():
+                dist.reduce_scatter_single(rows, whole.contiguous(), group=self.handle)
         return rows
 
     def start_sum_and_scatter(self, whole: Tensor) -> Callable[[], Tensor]:
@@ -70,7 +76,8 @@ class Group(msgspec.Struct, frozen=True):
 
         def result() -> Tensor:
             assert work is not None
-            work.wait()
+            with self.stopwatch.waiting():
+                work.wait()
             return rows if whole.is_cuda else rows.unflatten(0, (self.size, -1)).sum(0)
 
         return result
@@ -80,5 +87,6 @@ class Group(msgspec.Struct, frozen=True):
         if self.size == 1:
             return rows
         result = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(result, rows.contiguous(), list(received), list(sent), group=self.handle)
+        with self.stopwatch.waiting():
+            dist.all_to_all_single(result, rows.contiguous(), list(received), list(sent), group=self.handle)
         return result

@@ -2,18 +2,31 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
+from functools import cache
+from importlib import import_module, machinery, util
 from typing import Any
 
 
 def megatron(module: str) -> Any:
-    """A module of megatron-core, imported late: that takes seconds, which one rank need not pay."""
+    """A module of megatron-core, imported late: that takes seconds."""
     name = f"megatron.core.{module}"
     if name in sys.modules:
         return import_module(name)
     # Its warnings are about optional parts that we do not use.
     with warnings.catch_warnings(action="ignore"), _absent_if_broken("transformer_engine"):
         return import_module(name)
+
+
+@cache
+def hyper_comm_grid() -> Any:
+    """This module needs nothing else of the package. Loading it alone halves the time to start a rank."""
+    package = util.find_spec("megatron.core")
+    spec = package and machinery.PathFinder.find_spec("hyper_comm_grid", package.submodule_search_locations)
+    if not spec or not spec.loader:
+        return megatron("hyper_comm_grid")
+    with warnings.catch_warnings(action="ignore"):
+        spec.loader.exec_module(module := util.module_from_spec(spec))
+    return module
 
 
 @contextmanager

@@ -41,19 +41,19 @@ class StageLinks:
             self._in_flight.append(handles)
         # A handle keeps its tensor alive. Those of ticks long past are done, so waiting for them costs nothing.
         while len(self._in_flight) > 2 * group.size:
-            _wait(self._in_flight.popleft())
+            self._wait(self._in_flight.popleft())
 
     def receive(self, action: Action) -> Tensor:
         buffer, handles = self._arriving.pop(action)
-        _wait(handles)
+        self._wait(handles)
         return buffer
 
     def finish(self) -> None:
         while self._in_flight:
-            _wait(self._in_flight.popleft())
+            self._wait(self._in_flight.popleft())
 
-
-def _wait(handles: list[Any]) -> None:
-    # On gloo, a second wait for the same transfer never returns.
-    while handles:
-        handles.pop().wait()
+    def _wait(self, handles: list[Any]) -> None:
+        # On gloo, a second wait for the same transfer never returns.
+        with self._group.stopwatch.waiting():
+            while handles:
+                handles.pop().wait()

@@ -1,0 +1,83 @@
+"""A trainer's arguments and hosts, checked before any rank starts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from rankmesh.mesh.hosts import survey
+from rankmesh.mesh.hosts.address import checked_hosts
+from rankmesh.mesh.hosts.client import host_error
+from rankmesh.mesh.hosts.spread import spread
+from rankmesh.mesh.layout import STALL_SECONDS, Layout
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.options import real_number
+from rankmesh.spec.topology import Topology
+from rankmesh.trainer_rank.settings import Devices, Settings, resolve_settings, usable_gpus
+from rankmesh.trainer_rank.slot_driver import Url
+
+
+class Cluster(msgspec.Struct, frozen=True):
+    settings: Settings  # with the controller's own copy of the model
+    layout: Layout
+    gpus: dict[str, int]  # how many each given host may use, be it idle; empty for this machine
+    host_settings: dict[str, Settings]  # with each host's copy of the model, and its GPUs
+
+    @property
+    def hosts(self) -> list[str] | None:
+        return list(self.gpus) or None
+
+
+def check_cluster(
+    model: Url,
+    *,
+    topology: Topology | None = None,
+    hosts: Sequence[str] | None = None,
+    stall_seconds: float = STALL_SECONDS,
+    token: str | None = None,
+    **options: Any,
+) -> Cluster:
+    """Raise what `Trainer` would for these arguments. Hosts that are held under `token` count as free."""
+    stall_seconds = real_number("stall_seconds", stall_seconds, at_least=1)
+    if hosts is None:
+        settings = resolve_settings(model, topology=topology, **options)
+        layout = Layout.here(settings.topology.ranks)
+        cluster = Cluster(settings, layout, {}, {layout.shares[0].name: settings})
+    else:
+        cluster = _over_hosts(model, topology, survey.meet(checked_hosts(hosts), token), options)
+    layout = replace(cluster.layout, token=token or cluster.layout.token, stall_seconds=stall_seconds)
+    return replace(cluster, layout=layout)
+
+
+def _over_hosts(model: Url, topology: Topology | None, hosts: list[survey.Host], options: dict[str, Any]) -> Cluster:
+    gpus = gpus_of(hosts, options.get("devices"))
+    sizes = {address: len(own) for address, own in gpus.items()}
+    if topology is None:
+        topology = Topology(dp=sum(sizes.values()) or len(hosts))
+    settings = resolve_settings(model, topology=topology, host_gpus=gpus[hosts[0].address], local_ranks=1, **options)
+    if (counts := spread(topology, list(sizes.values()))) is None:
+        have = ", ".join(f"{address} has {size}" for address, size in sizes.items())
+        raise ConfigError(f"{topology} needs {topology.ranks} GPUs, but {have}. Add hosts, or use fewer ranks.")
+    layout = Layout.over(hosts, counts)
+    used = {share.name: share.ranks for share in layout.shares}
+    survey.check_links(list(used))
+    folders = survey.open_model_on(list(used), settings.folder)
+    own = {host: replace(settings, folder=folders[host], gpus=gpus[host][:ranks]) for host, ranks in used.items()}
+    return Cluster(settings, layout, sizes, own)
+
+
+def gpus_of(hosts: Sequence[survey.Host], devices: Devices) -> dict[str, tuple[int, ...]]:
+    """The GPUs to use on each host: some on all of them, or none on any."""
+    if devices is not None:
+        usable_gpus(devices, 1 << 30)  # a mistake in `devices` itself is no host's fault
+    gpus = {}
+    for host in hosts:
+        try:
+            gpus[host.address] = usable_gpus(devices, host.greeting.gpus)
+        except ConfigError as error:
+            raise host_error(host.address, str(error)) from None
+    if any(gpus.values()) and (bare := [address for address, own in gpus.items() if not own]):
+        cure = "Check its driver and CUDA_VISIBLE_DEVICES, leave it out, or use devices='cpu'."
+        raise host_error(bare[0], f"torch sees no GPU there, and does on other hosts. {cure}")
+    return gpus

@@ -1,0 +1,77 @@
+"""The hosts of a mesh as its relay holds them: the controller's own machine, or a worker under a lease."""
+
+import asyncio
+from contextlib import suppress
+from typing import Protocol
+
+from rankmesh.mesh.hosts.channel import Channel
+from rankmesh.mesh.hosts.client import connect, request
+from rankmesh.mesh.hosts.protocol import Claim, Grant, Keep, Release, Released, grant
+from rankmesh.mesh.pipe import HostShare, Start
+from rankmesh.mesh.supervision.judge import SILENT_SECONDS
+from rankmesh.mesh.supervision.reports import Beat
+from rankmesh.mesh.supervision.watch import RankWatch
+
+_RELEASE_SECONDS = 3.0  # a worker that takes longer finishes by itself, and makes the next claim wait
+
+
+class HeldHost(Protocol):
+    name: str
+
+    async def claim(self) -> Grant:
+        """Raises HostError."""
+
+    async def beat(self) -> Beat:
+        """Raises ConnectionError, with the reason, when the host is lost."""
+
+    async def release(self, wait: bool) -> Beat:
+        """End the host's ranks, and return their last output."""
+
+
+class LocalHost:
+    def __init__(self, start: Start, share: HostShare) -> None:
+        self.name, self._environment, self._watch = share.name, start.local or {}, RankWatch()
+
+    async def claim(self) -> Grant:
+        await self._watch.open()
+        return grant(self._environment, self._watch.name)
+
+    async def beat(self) -> Beat:
+        return await self._watch.beat()
+
+    async def release(self, wait: bool) -> Beat:
+        return await self._watch.end()
+
+
+class RemoteHost:
+    """The connection is the lease: the worker ends the ranks when it closes or falls silent."""
+
+    def __init__(self, start: Start, share: HostShare) -> None:
+        self.name = share.name
+        self._claim = Claim(share.name, start.token, start.controller, share.machine_ranks, start.paths)
+        self._channel: Channel | None = None
+
+    async def claim(self) -> Grant:
+        self._channel, _ = await connect(self.name)
+        return await request(self._channel, self.name, self._claim, Grant)
+
+    async def beat(self) -> Beat:
+        assert self._channel
+        self._channel.send(Keep())
+        beat = await self._channel.receive(SILENT_SECONDS)
+        if not isinstance(beat, Beat):
+            raise ConnectionError("its worker has ended the run")
+        return beat
+
+    async def release(self, wait: bool) -> Beat:
+        output: dict[int, str] = {}
+        if self._channel is None:
+            return Beat()
+        self._channel.send(Release())
+        with suppress(ConnectionError):
+            while wait and not isinstance(beat := await self._channel.receive(_RELEASE_SECONDS), Released):
+                if isinstance(beat, Beat):
+                    output |= {rank: output.get(rank, "") + text for rank, text in beat.output.items()}
+        self._channel.abort()
+        await asyncio.sleep(0)
+        return Beat(output=output)

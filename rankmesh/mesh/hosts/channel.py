@@ -1,0 +1,74 @@
+"""Messages on a TLS connection."""
+
+import asyncio
+import math
+import struct
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+import msgspec
+
+from rankmesh.mesh.hosts.protocol import Message
+from rankmesh.mesh.supervision.reports import TICK_SECONDS
+
+T = TypeVar("T")
+
+_SIZE = struct.Struct("!I")
+_LARGEST = 1 << 28
+
+
+async def within(seconds: float, work: Awaitable[T]) -> T:
+    """As `asyncio.wait_for`, but time in which this process was starved or suspended counts as one tick at most."""
+    task = asyncio.ensure_future(work)
+    try:
+        for _ in range(math.ceil(seconds / TICK_SECONDS)):
+            if (await asyncio.wait([task], timeout=TICK_SECONDS))[0]:
+                return task.result()
+        raise TimeoutError
+    finally:
+        task.cancel()
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._writer = writer
+        self._received: asyncio.Queue[Message | ConnectionError] = asyncio.Queue()
+        # One task reads for all, so that a wait which is cancelled cannot lose half a message.
+        self._reading = asyncio.ensure_future(self._read(reader))
+
+    def send(self, message: Message) -> None:
+        """It never waits or fails. A peer that has gone shows in `receive`."""
+        if not self._writer.is_closing():
+            encoded = msgspec.msgpack.encode(message)
+            self._writer.write(_SIZE.pack(len(encoded)) + encoded)
+
+    async def receive(self, seconds: float) -> Any:
+        """Raises ConnectionError, whose text says why, if the peer has gone or is silent for so long."""
+        try:
+            message = await within(seconds, self._received.get())
+        except TimeoutError:
+            raise ConnectionError(f"it has not answered for {seconds:g} s") from None
+        if isinstance(message, ConnectionError):
+            self._received.put_nowait(message)
+            raise message
+        return message
+
+    def close(self) -> None:
+        """What was sent is still delivered."""
+        self._reading.cancel()
+        self._writer.close()
+
+    def abort(self) -> None:
+        self._reading.cancel()
+        self._writer.transport.abort()
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        reason = "it does not speak this version's protocol"
+        try:
+            while (size := _SIZE.unpack(await reader.readexactly(_SIZE.size))[0]) <= _LARGEST:
+                self._received.put_nowait(msgspec.msgpack.decode(await reader.readexactly(size), type=Message))
+        except (OSError, EOFError):
+            reason = "it has closed the connection"
+        except msgspec.DecodeError:
+            pass
+        self._received.put_nowait(ConnectionError(reason))

@@ -1,0 +1,87 @@
+"""A worker's answers to the questions that a controller asks before it starts ranks."""
+
+import asyncio
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from rankmesh.checkpoint.identity import cached_identity, combine_identity, tensor_digests
+from rankmesh.checkpoint.model_folder import ModelFolder, open_model
+from rankmesh.checkpoint.store import open_store
+from rankmesh.mesh.hosts.address import own_interface, split_address
+from rankmesh.mesh.hosts.channel import within
+from rankmesh.mesh.hosts.protocol import Done, Locate, Located, OpenedModel, OpenModel, Probe, Probed, TryStore
+from rankmesh.spec.errors import ConfigError, Error
+
+
+def locate(request: Locate) -> Located:
+    return Located(*own_interface(split_address(request.address)[0]))
+
+
+async def probe(request: Probe) -> Probed:
+    """Only TCP, which the peer's kernel answers however busy its processors are."""
+
+    async def reaches(peer: str) -> bool:
+        try:
+            _, writer = await within(request.seconds, asyncio.open_connection(*split_address(peer)))
+        except OSError:
+            return False
+        writer.transport.abort()
+        return True
+
+    reached = await asyncio.gather(*map(reaches, request.peers))
+    return Probed([peer for peer, reachable in zip(request.peers, reached, strict=True) if not reachable])
+
+
+def open_own_model(request: OpenModel) -> OpenedModel:
+    try:
+        folder = open_model(request.name, request.revision)
+    except Error as error:
+        raise ConfigError(f"it cannot read the model, which every host needs under the same name. {error}") from None
+    same = request.revision is not None or model_files(folder) == request.files
+    return OpenedModel(pickle.dumps(folder), None if same else identity(folder))
+
+
+def model_files(folder: ModelFolder) -> list[tuple[str, int, int]]:
+    return [(stamp.path, stamp.size, stamp.modified_ns) for stamp in folder.stamps]
+
+
+def identity(folder: ModelFolder) -> str:
+    return cached_identity(folder) or combine_identity(folder, tensor_digests(folder, 0, 1))
+
+
+def try_store(request: TryStore) -> Done:
+    try:
+        store = open_store(request.url)
+        if shared := store.read(request.marker) is not None:
+            store.check_writable()
+    except Error as error:
+        raise ConfigError(f"it cannot write to {request.url}. A worker needs its own credentials. {error}") from None
+    if not shared:
+        raise ConfigError(
+            f"it does not see the same {request.url} as the controller. Use a shared folder or an object store."
+        )
+    return Done()
+
+
+def count_gpus() -> int:
+    """In another process, so that the worker itself stays small and never holds a device."""
+    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
+        return 0
+    counting = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    result = subprocess.run(counting, capture_output=True, text=True)
+    if result.returncode:
+        raise ConfigError(f"torch cannot count this host's GPUs: {result.stderr.strip()[-1000:]}")
+    return int(result.stdout.split()[-1])
+
+
+def machine_id() -> str:
+    """Containers on one machine have limits of their own, so they count as machines."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/cgroup")]
+    return " ".join(parts)

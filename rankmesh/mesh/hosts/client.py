@@ -1,0 +1,97 @@
+"""A controller's side of a connection to a worker. Every failure is a HostError that names the host and the cure."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Sequence
+from typing import TypeVar
+
+from rankmesh.mesh.hosts.address import split_address
+from rankmesh.mesh.hosts.certs import VARIABLE, find_certs
+from rankmesh.mesh.hosts.channel import Channel, within
+from rankmesh.mesh.hosts.protocol import Greeting, Keep, Probe, Probed, Refusal, Request
+from rankmesh.spec.errors import HostError
+
+T = TypeVar("T")
+
+ANSWER_SECONDS = 8.0
+_PROBE_SECONDS = 3.5  # TCP tries three times in this
+_WRONG_NAME, _EXPIRED = (62, 64), (9, 10)  # OpenSSL's codes
+
+
+def host_error(address: str, reason: str) -> HostError:
+    return HostError(f"Host {address}: {reason}", [address])
+
+
+async def connect(address: str, seconds: float = ANSWER_SECONDS) -> tuple[Channel, Greeting]:
+    (host, port), certs = split_address(address), find_certs()
+    context = certs.tls(serving=False)
+    try:
+        channel = Channel(*await within(seconds, asyncio.open_connection(host, port, ssl=context)))
+    except OSError as error:
+        raise host_error(address, _why_not(error, address, certs.folder, seconds)) from None
+    try:
+        while isinstance(greeting := await channel.receive(seconds), Keep):  # it is clearing up after a run
+            pass
+        if not isinstance(greeting, Greeting):
+            raise ConnectionError("it does not speak this version's protocol")
+    except BaseException as error:
+        channel.abort()
+        if not isinstance(error, ConnectionError):
+            raise
+        cure = f"Restart its worker, with this version of rankmesh and the files of {certs.folder} in {VARIABLE}."
+        raise host_error(address, f"{error}. {cure}") from None
+    return channel, greeting
+
+
+async def request(channel: Channel, address: str, message: Request, kind: type[T]) -> T:
+    """It waits for as long as the worker says that it is working."""
+    channel.send(message)
+    try:
+        while isinstance(answer := await channel.receive(ANSWER_SECONDS), Keep):
+            channel.send(answer)
+    except ConnectionError as error:
+        raise host_error(address, f"{error}. Look at its worker's output.") from None
+    if not isinstance(answer, kind):
+        raise host_error(address, answer.reason if isinstance(answer, Refusal) else f"it answered with {answer!r}.")
+    return answer
+
+
+async def broken_links(hosts: Sequence[str]) -> list[tuple[str, str]]:
+    """The pairs of hosts of which the first cannot reach the second. One that cannot be asked reports none."""
+
+    async def links_from(address: str) -> list[tuple[str, str]]:
+        probe = Probe([peer for peer in hosts if peer != address], _PROBE_SECONDS)
+        try:
+            channel, _ = await connect(address, _PROBE_SECONDS)
+            try:
+                return [(address, peer) for peer in (await request(channel, address, probe, Probed)).unreachable]
+            finally:
+                channel.abort()
+        except HostError:
+            return []
+
+    found = await asyncio.gather(*map(links_from, hosts)) if len(hosts) > 1 else []
+    return [link for links in found for link in links]
+
+
+def _why_not(error: OSError, address: str, folder: str, seconds: float) -> str:
+    host, _ = split_address(address)
+    copy = "copy that folder to every host, and restart the workers."
+    if isinstance(error, ssl.SSLCertVerificationError):
+        if error.verify_code in _WRONG_NAME:
+            return f"its certificate is not for the name {host}. Run `rankmesh certs {folder} --hosts {host}`, {copy}"
+        if error.verify_code in _EXPIRED:
+            return f"its certificate has expired, or a clock is wrong. Renew with `rankmesh certs {folder}`, {copy}"
+        return (
+            f"it is not trusted: its certificate is of another cluster than {folder}. Set {VARIABLE} right, or {copy}"
+        )
+    if isinstance(error, ssl.SSLError | ConnectionResetError):
+        return "what listens there does not speak TLS as `rankmesh worker` does. Check the port."
+    if isinstance(error, socket.gaierror):
+        return f"the name {host} is not known here ({error.strerror}). Check its spelling, or give its IP address."
+    if isinstance(error, TimeoutError):
+        return f"it did not answer in {seconds:g} s. Check that it is up, and that no firewall is in between."
+    if isinstance(error, ConnectionRefusedError) or "[Errno 111]" in str(error):  # the latter, of several addresses
+        return f"it is not reachable, as nothing listens on that port. Run `rankmesh worker --listen {address}` there."
+    return f"it is not reachable ({error.strerror or error}). Check that it is up, and on this network."

@@ -1,0 +1,121 @@
+"""One run on a worker, from the controller's claim until its last process is gone."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from rankmesh.mesh import processes
+from rankmesh.mesh.hosts.address import join_address, own_interface, split_address
+from rankmesh.mesh.hosts.certs import Certs
+from rankmesh.mesh.hosts.channel import Channel
+from rankmesh.mesh.hosts.protocol import LEASE_SECONDS, Claim, Grant, Keep, Refusal, Release, Released, grant
+from rankmesh.mesh.rendezvous import ADDRESS
+from rankmesh.mesh.supervision.watch import RankWatch
+from rankmesh.spec.errors import ConfigError
+
+_START_SECONDS = 120.0
+
+
+class Lease:
+    def __init__(self, channel: Channel, claim: Claim, certs: Certs) -> None:
+        self.claim, self._channel, self._certs = claim, channel, certs
+        self.leaving = False
+        self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # with the reason
+        self.ended = asyncio.Event()
+        self._watch = RankWatch()
+        self._folder = processes.make_run_folder()
+        self._host_process: subprocess.Popen[bytes] | None = None
+
+    def end(self, reason: str) -> None:
+        if not self.ending.done():
+            self.ending.set_result(reason)
+
+    async def run(self) -> str:
+        """Returns why it has ended."""
+        tasks = [asyncio.ensure_future(work) for work in (self._listen(), self._report())]
+        try:
+            return await asyncio.shield(self.ending)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await self._clean_up()
+
+    async def _listen(self) -> None:
+        try:
+            while not isinstance(await self._channel.receive(LEASE_SECONDS), Release):
+                pass
+            self.end("the controller has released this host")
+        except ConnectionError as error:
+            self.end(f"the controller is gone: {error}")
+
+    async def _report(self) -> None:
+        try:
+            self._channel.send(await self._start())
+            while True:
+                self._channel.send(msgspec.structs.replace(await self._watch.beat(), leaving=self.leaving))
+        except Exception as error:
+            self._channel.send(Refusal(f"it cannot start ranks: {error}"))
+            self.end(f"it failed: {error}")
+
+    async def _start(self) -> Grant:
+        host, _ = split_address(self.claim.address)
+        ip, interface = await asyncio.to_thread(own_interface, host)
+        await self._watch.open()
+        command = processes.python_command("rankmesh.mesh.hosts.host_process")
+        with open(log := Path(self._folder, "host.log"), "wb") as output:
+            self._host_process = subprocess.Popen(
+                [*command, f"tls://{join_address(host, 0)}", str(os.getpid())],
+                env=processes.monarch_environment(self._folder) | self._certs.monarch_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._watch.watch_parent(self._host_process.pid)
+        if (port := await self._await_port(psutil.Process(self._host_process.pid))) is None:
+            raise ConfigError(f"Monarch did not start. {log.read_text(errors='replace')[-2000:].strip()}")
+        paths = [path for path in self.claim.paths if os.path.exists(path)]
+        environment = processes.rank_environment(self.claim.machine_ranks, interface, paths) | {ADDRESS: ip}
+        return grant(environment, self._watch.name, f"tls://{join_address(host, port)}")
+
+    async def _await_port(self, process: psutil.Process) -> int | None:
+        stopped = 0
+        for attempt in range(round(_START_SECONDS / 0.05)):
+            stopped = stopped + 1 if processes.is_stopped(process) else 0
+            if processes.has_ended(process) or stopped > 80:
+                break
+            with suppress(psutil.Error):
+                for connection in process.net_connections("tcp"):
+                    if connection.status == psutil.CONN_LISTEN:
+                        return int(connection.laddr.port)
+            if attempt % 10 == 0:
+                self._channel.send(Keep())
+            await asyncio.sleep(0.05)
+        return None
+
+    async def _clean_up(self) -> None:
+        try:
+            if self._host_process:
+                self._channel.send(await self._watch.end())
+                self._host_process.kill()
+                await asyncio.to_thread(self._host_process.wait)
+            else:
+                self._watch.close()
+            _reap_orphans()
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._channel.send(Released())
+            self.ended.set()
+
+
+def _reap_orphans() -> None:
+    """As a container's first process, the worker inherits the ranks of a host process that has died."""
+    with suppress(ChildProcessError):
+        while os.getpid() == 1 and os.waitpid(-1, os.WNOHANG)[0]:
+            pass

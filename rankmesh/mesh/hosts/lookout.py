@@ -1,0 +1,80 @@
+"""Waiting for hosts: for all before a run begins, and for those that it has lost while it goes on."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from rankmesh.checkpoint.model_folder import ModelFolder
+from rankmesh.checkpoint.store import Store
+from rankmesh.mesh.hosts import survey
+from rankmesh.spec.errors import Error, HostError
+
+_POLL_SECONDS = 1.0
+
+
+def await_hosts(addresses: Sequence[str], seconds: float, say: Callable[[str], None]) -> None:
+    """Returns when all are ready or the time is up. What is wrong then is for the usual checks to say."""
+    deadline, announced = time.monotonic() + seconds, False
+    while time.monotonic() < deadline:
+        if not (errors := [met for met in survey.meet_each(addresses).values() if isinstance(met, HostError)]):
+            return
+        if not announced:
+            say(f"Waiting up to {seconds:g} s for {len(errors)} of {len(addresses)} hosts. {errors[0]}")
+            announced = True
+        time.sleep(_POLL_SECONDS)
+
+
+class Lookout:
+    """A missed host counts as present again once it passes every check that it did at the start."""
+
+    def __init__(self, hosts: Sequence[str], folder: ModelFolder, store: Store) -> None:
+        self._hosts, self._folder, self._store = hosts, folder, store
+        self._missed: dict[str, str] = {}  # with what was wrong at the last look
+        self._looking, self._closed = threading.Lock(), threading.Event()
+        self._losses = 0
+        if hosts:
+            threading.Thread(target=self._look_out, name="rankmesh-lookout", daemon=True).start()
+
+    def present(self) -> list[str]:
+        return [host for host in self._hosts if host not in self._missed]
+
+    def miss(self, hosts: Sequence[str]) -> None:
+        with self._looking:
+            self._missed |= dict.fromkeys(hosts, "")
+            self._losses += 1
+
+    def reasons(self) -> str:
+        with self._looking:
+            return "\n".join(filter(None, self._missed.values()))
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _look_out(self) -> None:
+        while not self._closed.wait(_POLL_SECONDS):
+            with self._looking:
+                missed, losses = list(self._missed), self._losses
+            for host, problem in self._problems(missed).items() if missed else ():
+                with self._looking:
+                    if problem:
+                        self._missed[host] = problem
+                    elif losses == self._losses:  # or the look may be older than a loss
+                        del self._missed[host]
+
+    def _problems(self, hosts: list[str]) -> dict[str, str | None]:
+        try:
+            met = survey.meet_each(hosts)
+        except Error as error:
+            return dict.fromkeys(hosts, str(error))
+        return {
+            host: str(found) if isinstance(found, HostError) else self._problem(host) for host, found in met.items()
+        }
+
+    def _problem(self, host: str) -> str | None:
+        try:
+            survey.check_links([*self.present(), host])
+            survey.open_model_on([host], self._folder)
+            survey.check_store_on([host], self._store)
+        except Error as error:
+            return str(error)
+        return None

@@ -1,0 +1,130 @@
+"""What a controller and a worker say to each other, once each has checked the other's certificate.
+
+The worker speaks first, with a Greeting. Each request then gets its answer or a Refusal, and `Keep` until then.
+After a Grant the connection is a lease: the worker sends Beats and the controller `Keep`, until `Release`.
+"""
+
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import msgspec
+from blake3 import blake3
+
+import rankmesh
+from rankmesh.mesh.processes import python_command
+from rankmesh.mesh.supervision.pulse import WATCH
+from rankmesh.mesh.supervision.reports import Beat
+
+LEASE_SECONDS = 15.0  # of silence from the controller, after which a worker ends its ranks
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Greeting(_Message, frozen=True):
+    """Other versions must be able to read `versions`, so every other field has a default."""
+
+    versions: dict[str, str]
+    worker: str = ""  # unique to the process, which two addresses may lead to
+    machine: str = ""  # the same for workers that share cores and memory
+    gpus: int = 0
+    cores: int = 0
+    memory_bytes: int = 0
+    holder: str | None = None  # the controller that it serves
+    token: str | None = None  # and that controller's token
+    leaving: bool = False
+
+
+class Locate(_Message, frozen=True):
+    address: str  # by which the controller knows the worker
+
+
+class Located(_Message, frozen=True):
+    ip: str
+    interface: str
+
+
+class Probe(_Message, frozen=True):
+    peers: list[str]
+    seconds: float
+
+
+class Probed(_Message, frozen=True):
+    unreachable: list[str]
+
+
+class OpenModel(_Message, frozen=True):
+    name: str
+    revision: str | None
+    files: list[tuple[str, int, int]]  # the controller's: path, size and modification time
+
+
+class OpenedModel(_Message, frozen=True):
+    folder: bytes  # a pickled ModelFolder
+    identity: str | None  # None if these are the controller's very files, or the same commit on the Hub
+
+
+class TryStore(_Message, frozen=True):
+    url: str
+    marker: str  # a file that the controller has just put there
+
+
+class Done(_Message, frozen=True):
+    pass
+
+
+class Claim(_Message, frozen=True):
+    address: str
+    token: str
+    controller: str
+    machine_ranks: int
+    paths: list[str]
+
+
+class Grant(_Message, frozen=True):
+    """How to start ranks on a host."""
+
+    command: list[str]
+    environment: dict[str, str]  # beyond the host's own, which never leaves it
+    monarch_address: str
+
+
+class Refusal(_Message, frozen=True):
+    reason: str  # it follows the host's name and a colon
+
+
+class Keep(_Message, frozen=True):
+    pass
+
+
+class Release(_Message, frozen=True):
+    pass
+
+
+class Released(_Message, frozen=True):
+    pass
+
+
+Request = Locate | Probe | OpenModel | TryStore | Claim
+Answer = Located | Probed | OpenedModel | Done | Grant | Refusal
+Message = Greeting | Request | Answer | Beat | Keep | Release | Released
+
+
+def grant(environment: dict[str, str], watch: str, monarch_address: str = "") -> Grant:
+    command = python_command("rankmesh.mesh.rank_process")
+    return Grant(command, environment | {WATCH: watch}, monarch_address)
+
+
+def versions() -> dict[str, str]:
+    """What must be the same on all hosts: functions travel as bytecode, and objects as pickles."""
+    root, source = Path(rankmesh.__file__).parent, blake3()
+    for file in sorted(root.rglob("*.py")):
+        source.update(file.relative_to(root).as_posix().encode() + b"\0" + file.read_bytes())
+    return {
+        "rankmesh": f"{rankmesh.__version__} (source {source.hexdigest(4)})",
+        "Python": ".".join(platform.python_version_tuple()[:2]),
+        "torch": metadata.version("torch").partition("+")[0],  # a controller may well have the CPU build
+        "torchmonarch": metadata.version("torchmonarch"),
+    }

@@ -1,0 +1,160 @@
+"""What a controller finds out about its hosts before any rank starts. All hosts are asked at once."""
+
+import asyncio
+import pickle
+import uuid
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from threading import Thread
+from typing import Any, TypeVar
+
+import msgspec
+
+from rankmesh.checkpoint.model_folder import ModelFolder
+from rankmesh.checkpoint.store import Store
+from rankmesh.mesh.hosts import checks
+from rankmesh.mesh.hosts.address import is_loopback
+from rankmesh.mesh.hosts.certs import find_certs
+from rankmesh.mesh.hosts.client import broken_links, connect, host_error, request
+from rankmesh.mesh.hosts.protocol import (
+    Done,
+    Greeting,
+    Locate,
+    Located,
+    OpenedModel,
+    OpenModel,
+    Request,
+    TryStore,
+    versions,
+)
+from rankmesh.mesh.hosts.worker import busy_with
+from rankmesh.mesh.supervision.judge import worst_connected
+from rankmesh.spec.errors import CheckpointError, ConfigError, HostError
+
+T = TypeVar("T")
+
+
+class Host(msgspec.Struct, frozen=True):
+    address: str
+    greeting: Greeting
+    located: Located
+
+
+def meet_each(addresses: Sequence[str], token: str | None = None) -> dict[str, Host | HostError]:
+    """Whether each host is reachable, trusted, on this version and free, or held under `token`."""
+    find_certs()
+    ours = versions()
+
+    async def meet(address: str) -> Host:
+        channel, greeting = await connect(address)
+        try:
+            if problem := _objection(greeting, ours, token):
+                raise host_error(address, problem)
+            return Host(address, greeting, await request(channel, address, Locate(address), Located))
+        finally:
+            channel.abort()
+
+    return _each(addresses, meet)
+
+
+def meet(addresses: Sequence[str], token: str | None = None) -> list[Host]:
+    hosts = list(_all(meet_each(addresses, token)).values())
+    seen: dict[str, str] = {}
+    for host in hosts:
+        if (other := seen.setdefault(host.greeting.worker, host.address)) != host.address:
+            raise ConfigError(f"{other} and {host.address} are the same worker. Name it once.")
+    inside = [host for host in hosts if is_loopback(host.located.ip)]
+    if inside and (len(inside) < len(hosts) or len({host.greeting.machine for host in hosts}) > 1):
+        raise ConfigError(
+            f"Host {inside[0].address}: there, that name means the loopback address {inside[0].located.ip}, which the "
+            "other hosts cannot reach. Name it by its IP address on the cluster's network."
+        )
+    return hosts
+
+
+def check_links(addresses: Sequence[str]) -> None:
+    if links := _run(broken_links(addresses)):
+        host = worst_connected(links, addresses)
+        others = sorted({other for link in links if host in link for other in link} - {host})
+        cure = "Hosts must reach each other on all TCP ports, by the names that the controller uses."
+        raise host_error(host, f"its link with {', '.join(others)} is cut. {cure}")
+
+
+def open_model_on(addresses: Sequence[str], folder: ModelFolder) -> dict[str, ModelFolder]:
+    """Each host's own copy, which it downloads if it must. It is the controller's model, or this raises."""
+    asked = OpenModel(folder.name, folder.revision, checks.model_files(folder))
+    opened = _all(_each(addresses, lambda address: _ask(address, asked, OpenedModel)))
+    folders: dict[str, ModelFolder | HostError] = {}
+    for address, answer in opened.items():
+        own: ModelFolder = pickle.loads(answer.folder)
+        same = own.shape == folder.shape and answer.identity in (None, answer.identity and checks.identity(folder))
+        differs = f"its {folder.name} has other weights or another config than the controller's. Copy the model again."
+        folders[address] = own if same else host_error(address, differs)
+    return _all(folders)
+
+
+def check_store_on(addresses: Sequence[str], store: Store) -> None:
+    """That each host sees the very folder that the controller does, and can write to it."""
+    asked = TryStore(store.url, f".host-check-{uuid.uuid4().hex}")
+    store.create(asked.marker, b"rankmesh\n")
+    try:
+        _all(_each(addresses, lambda address: _ask(address, asked, Done)))
+    finally:
+        with suppress(CheckpointError):
+            store.remove(asked.marker)
+            store.remove_if_empty()
+
+
+def _objection(greeting: Greeting, ours: Mapping[str, str], token: str | None) -> str | None:
+    if other := [name for name in ours if greeting.versions.get(name) != ours[name]]:
+        theirs = ", ".join(f"{name} {greeting.versions.get(name)}" for name in other)
+        wanted = ", ".join(f"{name} {ours[name]}" for name in other)
+        return f"it has another version: {theirs}, where the controller has {wanted}. Install the same, and restart it."
+    if greeting.leaving:
+        return "its worker is stopping. Start it again, or use another host."
+    if greeting.holder and greeting.token != token:
+        return busy_with(greeting.holder)
+    return None
+
+
+async def _ask(address: str, message: Request, kind: type[T]) -> T:
+    channel, _ = await connect(address)
+    try:
+        return await request(channel, address, message, kind)
+    finally:
+        channel.abort()
+
+
+def _each(addresses: Sequence[str], ask: Callable[[str], Awaitable[T]]) -> dict[str, T | HostError]:
+    async def outcome(address: str) -> T | HostError:
+        try:
+            return await ask(address)
+        except HostError as error:
+            return error
+
+    async def outcomes() -> list[T | HostError]:
+        return await asyncio.gather(*map(outcome, addresses))
+
+    return dict(zip(addresses, _run(outcomes()), strict=True))
+
+
+def _all(outcomes: Mapping[str, T | HostError]) -> dict[str, T]:
+    """One error for all that failed, so that they can be mended at once."""
+    if errors := {address: error for address, error in outcomes.items() if isinstance(error, HostError)}:
+        raise HostError("\n".join(map(str, errors.values())), list(errors))
+    return {address: outcome for address, outcome in outcomes.items() if not isinstance(outcome, HostError)}
+
+
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    """On a thread of its own, since the caller's may be running a loop already."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(asyncio.run(work))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, name="rankmesh-survey", daemon=True).start()
+    return outcome.result()

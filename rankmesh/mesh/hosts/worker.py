@@ -1,0 +1,160 @@
+"""The server that `rankmesh worker` runs. It serves one run after another, and never imports torch or Monarch."""
+
+import asyncio
+import signal
+import threading
+import uuid
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from rankmesh.mesh.hosts import checks
+from rankmesh.mesh.hosts.address import join_address
+from rankmesh.mesh.hosts.certs import Certs
+from rankmesh.mesh.hosts.channel import Channel
+from rankmesh.mesh.hosts.lease import Lease
+from rankmesh.mesh.hosts.protocol import (
+    Claim,
+    Greeting,
+    Keep,
+    Locate,
+    OpenModel,
+    Probe,
+    Refusal,
+    TryStore,
+    versions,
+)
+from rankmesh.mesh.supervision.reports import TICK_SECONDS
+from rankmesh.spec.errors import ConfigError, Error
+from rankmesh.trainer_rank import machine
+
+_IDLE_SECONDS = 3600.0  # between a controller's questions, while another host downloads the model
+_HANDSHAKE_SECONDS = 20.0
+_ECHO_SECONDS = 0.25  # launchers pass on a signal that their whole group got, so it arrives twice
+
+
+def busy_with(holder: str) -> str:
+    return f"it is busy with another controller ({holder}). Wait for that run, end it, or use another host."
+
+
+class Worker:
+    def __init__(self, certs: Certs, grace_seconds: float, say: Callable[[str], None]) -> None:
+        self._certs, self._grace_seconds, self._say = certs, grace_seconds, say
+        self._id, self._gpus = uuid.uuid4().hex, checks.count_gpus()
+        self._lease: Lease | None = None
+        self._signalled: float | None = None
+        self._stop = asyncio.Event()
+
+    async def serve(self, host: str, port: int) -> None:
+        """Until a signal comes. A run under way then gets the grace period to save and move."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        try:
+            context = self._certs.tls(serving=True)
+            server = await asyncio.start_server(
+                self._accept, host, port, ssl=context, ssl_handshake_timeout=_HANDSHAKE_SECONDS, backlog=1024
+            )
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot listen on {join_address(host, port)}: {error.strerror}. "
+                "Give an address of this host, or 0.0.0.0, and a port that is free."
+            ) from None
+        devices = f"{self._gpus} GPUs" if self._gpus else f"no GPU and {machine.cores()} cores"
+        self._say(f"Listening on {join_address(host, server.sockets[0].getsockname()[1])}, with {devices}.")
+        await self._stop.wait()
+        if lease := self._lease:
+            self._say(f"Stopping: the run has {self._grace_seconds:g} s to save and move. Interrupt again to end it.")
+            lease.leaving = True
+            await asyncio.wait([lease.ending], timeout=self._grace_seconds)
+            lease.end("this worker is stopping")
+            await lease.ended.wait()
+        server.close()
+
+    def _on_signal(self) -> None:
+        now = asyncio.get_running_loop().time()
+        if self._signalled is None:
+            self._signalled = now
+            self._stop.set()
+        elif self._lease and now - self._signalled > _ECHO_SECONDS:
+            self._lease.end("this worker is stopping")
+
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        channel = Channel(reader, writer)
+        try:
+            await self._patiently(channel, self._ending_is_over())
+            channel.send(self._greeting())
+            while not isinstance(request := await channel.receive(_IDLE_SECONDS), Claim):
+                if not isinstance(request, Keep):
+                    channel.send(await self._answer(channel, request))
+            await self._host_run(channel, request)
+        except (ConnectionError, asyncio.CancelledError):
+            pass
+        finally:
+            channel.close()
+
+    def _greeting(self) -> Greeting:
+        claim = self._lease.claim if self._lease else None
+        return Greeting(
+            versions=versions(),
+            worker=self._id,
+            machine=checks.machine_id(),
+            gpus=self._gpus,
+            cores=machine.cores(),
+            memory_bytes=machine.memory_bytes(),
+            holder=claim.controller if claim else None,
+            token=claim.token if claim else None,
+            leaving=self._stop.is_set(),
+        )
+
+    async def _answer(self, channel: Channel, request: Any) -> Any:
+        blocking: dict[Any, Any] = {Locate: checks.locate, OpenModel: checks.open_own_model, TryStore: checks.try_store}
+        try:
+            if isinstance(request, Probe):
+                return await self._patiently(channel, checks.probe(request))
+            return await self._patiently(channel, _in_thread(blocking[type(request)], request))
+        except Exception as error:
+            return Refusal(str(error) if isinstance(error, Error) else f"its worker failed: {error!r}")
+
+    async def _host_run(self, channel: Channel, claim: Claim) -> None:
+        if self._lease and self._lease.claim.token == claim.token:  # after a cut link, we have not heard it leave
+            self._lease.end("its controller is starting again")
+        await self._patiently(channel, self._ending_is_over())
+        if self._stop.is_set():
+            return channel.send(Refusal("its worker is stopping. Start it again, or use another host."))
+        if self._lease:
+            return channel.send(Refusal(busy_with(self._lease.claim.controller)))
+        self._lease = Lease(channel, claim, self._certs)
+        self._say(f"Running ranks for {claim.controller}.")
+        try:
+            self._say(f"The run has ended, as {await self._lease.run()}.")
+        finally:
+            self._lease = None
+
+    async def _ending_is_over(self) -> None:
+        """A worker that is only clearing up is as good as free."""
+        while self._lease and self._lease.ending.done():
+            await asyncio.sleep(0.01)
+
+    async def _patiently(self, channel: Channel, work: Awaitable[Any]) -> Any:
+        """Tells the controller meanwhile that this worker is alive."""
+        task = asyncio.ensure_future(work)
+        while not (await asyncio.wait([task], timeout=TICK_SECONDS))[0]:
+            channel.send(Keep())
+        return task.result()
+
+
+def _in_thread(function: Callable[[Any], Any], argument: Any) -> Awaitable[Any]:
+    """Unlike an executor's, this thread does not hold up the exit while it downloads a model."""
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        with suppress(RuntimeError):  # the loop has been closed
+            try:
+                outcome.set_result(function(argument))
+            except Exception as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(outcome)

@@ -1,0 +1,41 @@
+"""Which hosts a mesh runs on, and how many ranks each has."""
+
+import socket
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+
+from rankmesh.mesh.hosts.certs import find_certs
+from rankmesh.mesh.hosts.survey import Host
+from rankmesh.mesh.pipe import HostShare
+
+STALL_SECONDS = 300.0
+
+
+class Layout(msgspec.Struct, frozen=True):
+    shares: list[HostShare]  # in the order of their ranks
+    tls_environment: dict[str, str] | None = None  # None on this machine
+    token: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex)
+    stall_seconds: float = STALL_SECONDS
+
+    @classmethod
+    def here(cls, ranks: int) -> "Layout":
+        return cls([HostShare(socket.gethostname(), ranks, ranks)])
+
+    @classmethod
+    def over(cls, hosts: Sequence[Host], counts: Sequence[int]) -> "Layout":
+        on_machine: Counter[str] = Counter()
+        for host, count in zip(hosts, counts, strict=True):
+            on_machine[host.greeting.machine] += count
+        shares = [
+            HostShare(host.address, count, on_machine[host.greeting.machine])
+            for host, count in zip(hosts, counts, strict=True)
+            if count
+        ]
+        return cls(shares, find_certs().monarch_environment())
+
+    def places(self) -> list[tuple[str, int]]:
+        """Each rank's host, and its number there."""
+        return [(share.name, local_rank) for share in self.shares for local_rank in range(share.ranks)]

@@ -1,0 +1,195 @@
+"""The program between a controller and its ranks. It is Monarch's client, holds the hosts' leases and supervises.
+
+It is a process of its own, one for each mesh, because Monarch's client cannot be configured twice in a process, change
+its transport, or forget a lost host. It also keeps supervising while the controller's interpreter is busy or suspended,
+and it ends the ranks however the controller ends. Its arguments are its end of the pipe, and the controller's process.
+"""
+
+import asyncio
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from rankmesh.mesh.actor import PIECE_BYTES, Crash, Parked
+from rankmesh.mesh.holding import HeldHost, LocalHost, RemoteHost
+from rankmesh.mesh.hosts.client import broken_links
+from rankmesh.mesh.pipe import Ask, News, Piece, Pipe, Start
+from rankmesh.mesh.spawn import spawn_actors
+from rankmesh.mesh.supervision.judge import SUSPECT_SECONDS, Judge
+from rankmesh.mesh.supervision.reports import TICK_SECONDS, Fault
+from rankmesh.spec.errors import HostError
+
+_CAUSE_SECONDS = 1.0  # a rank fails when its peer dies, and may be heard first
+_PROBE_AGAIN_SECONDS = 10.0
+
+
+class Relay:
+    def __init__(self, pipe: Pipe, start: Start, controller_pid: int) -> None:
+        self._pipe, self._start, self._controller_pid = pipe, start, controller_pid
+        self._judge = Judge([host.name for host in start.hosts for _ in range(host.ranks)], start.stall_seconds)
+        self._hosts: list[HeldHost] = [(LocalHost if start.local else RemoteHost)(start, host) for host in start.hosts]
+        self._loop, self._writer = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+        self._actors: asyncio.Future[list[Any]] = self._loop.create_future()
+        self._outcome: asyncio.Future[Fault | None] = self._loop.create_future()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._leaving: set[str] = set()
+        self._failing = False
+
+    async def run(self) -> None:
+        threading.Thread(target=self._read_asks, daemon=True).start()
+        for work in (self._start_ranks(), self._supervise(), self._try_links_when_still(), self._pass_on_news()):
+            self._begin(work)
+        fault = await self._outcome
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        # The ranks are ended whether or not the controller is reading.
+        farewell = [self._send(self._news(last=True)), self._send(fault)] if fault else []
+        lost = fault.host if fault and fault.kind == "lost" else None
+        for beat in await asyncio.gather(*(host.release(wait=host.name != lost) for host in self._hosts)):
+            self._judge.logs.add({} if fault else beat.output)  # after a fault, they only complain of each other
+        await asyncio.wait([*farewell, self._send(self._news(last=True))], timeout=None if fault else 5)
+
+    def _begin(self, work: Coroutine[Any, Any, None]) -> None:
+        def finished(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._end(Fault("failed", f"The mesh broke:\n{''.join(traceback.format_exception(error)).rstrip()}"))
+
+        if self._outcome.done():
+            return work.close()
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(finished)
+
+    def _end(self, fault: Fault | None) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(fault)
+
+    def _send(self, message: Any, payload: bytes = b"") -> asyncio.Future[None]:
+        def send() -> None:
+            with suppress(OSError):  # the reading thread sees it too
+                self._pipe.send(message, payload)
+
+        return self._loop.run_in_executor(self._writer, send)
+
+    def _read_asks(self) -> None:
+        with suppress(OSError):
+            while True:
+                self._loop.call_soon_threadsafe(self._begin, self._ask_all(self._pipe.receive()[0]))
+        self._loop.call_soon_threadsafe(self._end, None)
+
+    async def _start_ranks(self) -> None:
+        async def claim(host: HeldHost) -> Any:
+            grant = await host.claim()
+            self._begin(self._listen(host))
+            return grant
+
+        try:
+            grants = await asyncio.gather(*map(claim, self._hosts))
+        except HostError as error:
+            return self._end(Fault("refused", str(error), host=error.hosts[0]))
+        try:
+            self._actors.set_result(await asyncio.to_thread(spawn_actors, self._start, grants))
+        except Exception as error:
+            await self._failed(0, Crash(f"Monarch could not start it: {error}"))
+
+    async def _listen(self, host: HeldHost) -> None:
+        try:
+            while True:
+                beat = await host.beat()
+                if beat.leaving:
+                    self._leaving.add(host.name)
+                if fault := self._judge.hear(host.name, beat):
+                    return self._end(fault)
+        except ConnectionError as error:
+            self._end(
+                self._judge.lost(host.name, "its worker was stopped" if host.name in self._leaving else str(error))
+            )
+
+    async def _supervise(self) -> None:
+        # A child that the controller forked may hold the pipe open after the controller has died.
+        while os.getppid() == self._controller_pid:
+            await asyncio.sleep(TICK_SECONDS)
+            if fault := self._judge.tick():
+                return self._end(await self._cut() or fault)
+        self._end(None)
+
+    async def _try_links_when_still(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            if self._judge.still_seconds >= SUSPECT_SECONDS:
+                if fault := await self._cut():
+                    return self._end(fault)
+                await asyncio.sleep(_PROBE_AGAIN_SECONDS)
+
+    async def _cut(self) -> Fault | None:
+        links = await broken_links([host.name for host in self._hosts])
+        return self._judge.cut(links) if links else None
+
+    async def _pass_on_news(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            if (news := self._news()).logs or news.leaving:
+                await self._send(news)
+
+    def _news(self, last: bool = False) -> News:
+        return News(self._judge.logs.take(time.monotonic(), last), sorted(self._leaving))
+
+    async def _ask_all(self, ask: Ask) -> None:
+        """Each rank is called by itself, since a call to all would wait for those that a failed one has left behind."""
+        if in_turn := ask.endpoint != "call_beside":
+            self._judge.command_sent()
+        actors = await asyncio.shield(self._actors)
+        await asyncio.gather(*(self._ask(ask, rank, actor, in_turn) for rank, actor in enumerate(actors)))
+
+    async def _ask(self, ask: Ask, rank: int, actor: Any, in_turn: bool) -> None:
+        async def pass_on(payload: bytes, last: bool) -> None:
+            if in_turn:
+                self._judge.heard_from(rank, finished=last)
+            await self._send(Piece(ask.number, rank, last), payload)
+
+        try:
+            reply = await getattr(actor, ask.endpoint).call_one(ask.messages[rank])
+            if isinstance(reply, bytes):
+                return await pass_on(reply, last=True)
+            if isinstance(reply, Parked):
+                for start in range(0, reply.size, PIECE_BYTES):
+                    await pass_on(await actor.piece.call_one(reply.number, start), start + PIECE_BYTES >= reply.size)
+                return None
+        except Exception as error:
+            reply = Crash(f"Monarch has lost it: {error}")
+        await self._failed(rank, reply)
+
+    async def _failed(self, rank: int, crash: Crash) -> None:
+        if not self._failing:
+            self._failing = True
+            await asyncio.sleep(_CAUSE_SECONDS)
+            self._end(await self._cut() or self._judge.failed(rank, crash.trace, crash.error))
+
+
+async def _main(descriptor: int, controller_pid: int) -> None:
+    os.set_inheritable(descriptor, False)
+    pipe = Pipe(socket.socket(fileno=descriptor))
+    try:
+        await Relay(pipe, pipe.receive()[0], controller_pid).run()
+    except ConnectionError:  # the controller has gone before it said anything
+        pass
+    except BaseException:
+        traceback.print_exc()
+    shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)
+    os._exit(0)  # Monarch's own exit would wait for hosts that are gone
+
+
+if __name__ == "__main__":
+    for number in (signal.SIGINT, signal.SIGTERM):  # the controller decides what these mean
+        signal.signal(number, signal.SIG_IGN)
+    asyncio.run(_main(*map(int, sys.argv[1:])))

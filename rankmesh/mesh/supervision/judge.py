@@ -1,0 +1,126 @@
+"""From what the hosts report to a verdict that names rank and host. It does no I/O and reads no clock."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from rankmesh.mesh.supervision.logs import RankLogs, name_ranks
+from rankmesh.mesh.supervision.reports import TICK_SECONDS, Beat, Fault, Pulse, Trouble
+
+SILENT_SECONDS = 8.0  # after which a host is lost
+SUSPECT_SECONDS = 5.0  # of a call in which no rank does anything, after which the links between hosts are tried
+DEADLOCK_SECONDS = 8.0  # the same, with every unfinished rank in a collective
+
+_TROUBLES = {
+    "died": "has died",
+    "out of memory": "has died: the kernel killed it for lack of memory",
+    "frozen": "is frozen: a signal or a debugger has stopped it",
+}
+
+
+class Judge:
+    """Of the commands, it follows only those that run in order. A checkpoint's write has its store's time limits."""
+
+    def __init__(self, host_of_rank: Sequence[str], stall_seconds: float) -> None:
+        self.logs = RankLogs(host_of_rank)
+        self._hosts, self._stall_seconds = host_of_rank, stall_seconds
+        self._pulses: dict[int, Pulse] = {}
+        self._commands = 0
+        self._unanswered: set[int] = set()
+        self._seconds_without_news = 0.0
+
+    def command_sent(self) -> None:
+        self._commands += 1
+        self._unanswered, self._seconds_without_news = set(range(len(self._hosts))), 0.0
+
+    def heard_from(self, rank: int, finished: bool) -> None:
+        self._seconds_without_news = 0.0
+        if finished:
+            self._unanswered.discard(rank)
+
+    def hear(self, host: str, beat: Beat) -> Fault | None:
+        self.logs.add(beat.output)
+        self._pulses |= {pulse.rank: pulse for pulse in beat.pulses}
+        # When the process that started the ranks dies, they die with it.
+        troubles = sorted(beat.troubles, key=lambda trouble: trouble.rank is not None)
+        return self._troubled(host, troubles[0]) if troubles else None
+
+    @property
+    def still_seconds(self) -> float:
+        """For how long no rank has done anything about the command that is under way."""
+        running = self._running()
+        unknown = [self._seconds_without_news] if len(running) < len(self._unanswered) else []
+        return min([pulse.quiet_seconds for pulse in running] + unknown, default=0.0)
+
+    def tick(self) -> Fault | None:
+        running = self._running()
+        working = any(pulse.quiet_seconds == 0 for pulse in running)
+        self._seconds_without_news = 0.0 if working else self._seconds_without_news + TICK_SECONDS
+        longer = "If that can be right, raise stall_seconds."
+        for pulse in running:
+            if not pulse.in_collective and pulse.quiet_seconds >= self._stall_seconds:
+                where = f" in {pulse.where}" if pulse.where else ""
+                idle = f"has used no processor, network or disk for {pulse.quiet_seconds:.0f} s{where}. {longer}"
+                return self._blame("stuck", pulse.rank, f"hangs: it {idle}")
+        if self.still_seconds >= DEADLOCK_SECONDS and sum(p.in_collective for p in running) == len(self._unanswered):
+            return self._deadlock(running)
+        silent = self._unanswered - {pulse.rank for pulse in running}
+        if silent and self.still_seconds >= max(self._stall_seconds, 60.0):
+            text = f"has not answered for {self.still_seconds:.0f} s, and is running no command. {longer}"
+            return self._blame("stuck", min(silent), text)
+        return None
+
+    def lost(self, host: str, how: str) -> Fault:
+        return self._blame_host("lost", host, f"Host {host} is lost, and with it {self._ranks_of(host)}: {how}.")
+
+    def cut(self, links: Sequence[tuple[str, str]]) -> Fault:
+        """`links` are the pairs of hosts of which the first cannot reach the second."""
+        host = worst_connected(links, list(dict.fromkeys(self._hosts)))
+        others = sorted({other for link in links if host in link for other in link} - {host})
+        text = f"The link between {host} and {', '.join(others)} is cut, which cuts off {self._ranks_of(host)}."
+        return self._blame_host("cut", host, text)
+
+    def failed(self, rank: int, trace: str, error: bytes | None) -> Fault:
+        return self._blame("failed", rank, f"failed where the other ranks cannot follow.\n{trace}", error)
+
+    def _running(self) -> list[Pulse]:
+        pulses = (self._pulses.get(rank) for rank in sorted(self._unanswered))
+        return [one for one in pulses if one and (one.mute or (one.busy and one.commands == self._commands))]
+
+    def _troubled(self, host: str, trouble: Trouble) -> Fault:
+        if trouble.rank is not None:
+            return self._blame(trouble.kind, trouble.rank, f"{_TROUBLES[trouble.kind]}.")
+        text = f"The process that started {self._ranks_of(host)} {_TROUBLES[trouble.kind]}."
+        return self._blame_host(trouble.kind, host, text)
+
+    def _deadlock(self, waiting: Sequence[Pulse]) -> Fault:
+        places: defaultdict[str, list[int]] = defaultdict(list)
+        for pulse in waiting:
+            places[pulse.where].append(pulse.rank)
+        # The odd one out is the likeliest cause, and a user's code is a likelier one than the engine.
+        odd = min(places, key=lambda where: ("/rankmesh/trainer_rank/" in where, len(places[where])))
+        listed = "".join(f"\n  {name_ranks(ranks, self._hosts)}: {where}" for where, ranks in places.items())
+        text = f"is stuck in a collective: no data has moved for {self.still_seconds:.0f} s. Waiting are:{listed}"
+        return self._blame("stuck", places[odd][0], text)
+
+    def _ranks_of(self, host: str) -> str:
+        return name_ranks([rank for rank, own in enumerate(self._hosts) if own == host], self._hosts)
+
+    def _blame(self, kind: Any, rank: int, what: str, error: bytes | None = None) -> Fault:
+        host = self._hosts[rank]
+        return Fault(kind, f"The process of rank {rank} on {host} {what}{self._last_lines(rank)}", rank, host, error)
+
+    def _blame_host(self, kind: Any, host: str, text: str) -> Fault:
+        ranks = [rank for rank, own in enumerate(self._hosts) if own == host]
+        rank = next((rank for rank in ranks if self.logs.tail(rank)), ranks[0])
+        return Fault(kind, text + self._last_lines(rank), rank, host)
+
+    def _last_lines(self, rank: int) -> str:
+        lines = "".join(f"\n  {line}" for line in self.logs.tail(rank))
+        return f"\nThe last log lines of rank {rank}:{lines}" if lines else ""
+
+
+def worst_connected(links: Sequence[tuple[str, str]], hosts: Sequence[str]) -> str:
+    """The host on the most of these broken links; of several, the last, as the first carries the commands."""
+    counts = Counter(host for link in links for host in link)
+    return max(reversed(hosts), key=lambda host: counts[host])

@@ -1,0 +1,35 @@
+"""Retention while a run goes on."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from rankmesh.checkpoint.retention import Retention, prune
+from rankmesh.spec.errors import Error
+
+log = logging.getLogger("rankmesh")
+
+
+class Pruner:
+    """It deletes beside the training. A failure is only a warning: it loses nothing, and the next call catches up."""
+
+    def __init__(self, run_url: str, retention: Retention | None, say: Callable[[str], None]) -> None:
+        self._url, self._retention, self._say = run_url, retention, say
+        self._thread = ThreadPoolExecutor(1, "rankmesh-prune")
+
+    def prune(self) -> None:
+        if self._retention:
+            self._thread.submit(self._prune, self._retention)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _prune(self, retention: Retention) -> None:
+        try:
+            pruned = prune(self._url, retention)
+        except Error as error:
+            return log.warning("Old checkpoints were not deleted, and the next save tries again: %s", error)
+        if pruned.problem:
+            log.warning("No checkpoint was deleted: %s", pruned.problem)
+        for verdict in pruned.deleted:
+            self._say(f"Deleted {verdict.url}")

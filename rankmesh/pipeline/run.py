@@ -1,0 +1,146 @@
+"""A supervised run from its first ranks to its last, however many sets of them it takes."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any, Protocol
+
+from blake3 import blake3
+
+from rankmesh.checkpoint.store import open_store
+from rankmesh.mesh.cluster import Cluster
+from rankmesh.mesh.process_mesh import described
+from rankmesh.mesh.trainer import Trainer, leaving_hosts
+from rankmesh.pipeline.dataset import count
+from rankmesh.pipeline.exports import record_export
+from rankmesh.pipeline.job import Job
+from rankmesh.pipeline.metrics import Metrics, copy_history
+from rankmesh.pipeline.pruning import Pruner
+from rankmesh.pipeline.recovery import Plan, Recovery
+from rankmesh.pipeline.restart_options import RestartOptions
+from rankmesh.pipeline.stop import StopRequest
+from rankmesh.pipeline.supervised import SupervisedLoop, open_slot
+from rankmesh.pipeline.trackers import Trackers
+from rankmesh.spec.errors import MeshError
+
+
+class Display(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def step(self, row: Metrics) -> None: ...
+
+
+class SupervisedRun:
+    """Afterwards `job` stands at the newest checkpoint. `start` makes a trainer from a plan's keywords."""
+
+    def __init__(
+        self,
+        job: Job,
+        cluster: Cluster,
+        start: Callable[..., Trainer],
+        options: RestartOptions,
+        stop: StopRequest,
+        display: Display,
+    ) -> None:
+        self.job, self.restarts, self.exported = job, 0, False
+        self._cluster, self._start, self._options, self._stop = cluster, start, options, stop
+        self._display, self.say = display, display.say
+        self._unsaved: list[Metrics] = []
+        self._packed_tokens = 0
+        self._tried: Plan | None = None  # on which the longest sample is known to fit
+        self._interrupted: float | None = None
+
+    def run(self, export: bool) -> None:
+        job, outputs = self.job, self.job.outputs
+        longest = max(len(data.longest()[1].tokens) for data in (job.data, job.eval_data) if data)
+        with ExitStack() as stack:
+            recovery = Recovery(self._cluster, job.out, self._options, longest, self._stop, self.say)
+            self._recovery = stack.enter_context(closing(recovery))
+            self._pruner = stack.enter_context(closing(Pruner(job.out.url, outputs.retention, self.say)))
+            if job.resumes and job.branches:
+                copy_history(open_store(job.resumes.url.rpartition("/")[0]), job.out, job.done)
+            elif job.resumes:
+                self._pruner.prune()  # the last command may have ended between a save and its pruning
+            if job.done < job.last_step:
+                self._trackers = stack.enter_context(closing(_trackers(job)))
+            plan = recovery.plan if job.done < job.last_step or export else None
+            while plan:
+                plan = self._attempt(plan, export)
+
+    def _attempt(self, plan: Plan, export: bool) -> Plan | None:
+        """Returns the next plan, if work is left."""
+        try:
+            with self._start(**plan.keywords()) as self._trainer:
+                self._work(plan, export)
+                leaving = leaving_hosts(self._trainer)
+        except MeshError as error:
+            self._interrupted = self._interrupted or time.monotonic()
+            self.job = self.job.caught_up()
+            self._pruner.prune()
+            if self.job.done >= self.job.last_step and not export:
+                return None
+            self._recovery.record(error, self.job.done, self._packed_tokens)
+            self.say(described(error))
+            return self._next_plan("Restarting", self._loss())
+        if self._stop.signal or self.job.done >= self.job.last_step:
+            return None
+        self._interrupted = time.monotonic()
+        self._recovery.drop(leaving)
+        self.say(f"{', '.join(leaving)} is leaving." if leaving else "A host is back.")
+        return self._next_plan("Continuing", "Nothing is lost.")
+
+    def _work(self, plan: Plan, export: bool) -> None:
+        slot = open_slot(self._trainer, self.job)
+        if self.job.done < self.job.last_step and not self._stop.signal:
+            loop = SupervisedLoop(slot, self.job, self._stop, self, self)
+            loop.run(try_longest=plan != self._tried)
+            self.job = self.job.caught_up()
+        job = self.job
+        if export and job.outputs.export and job.resumes and job.done >= job.last_step and not self._stop.signal:
+            slot.export(job.outputs.export).result()
+            self.exported = True
+            record_export(job.out, job.resumes.url, open_store(job.outputs.export))
+
+    def _next_plan(self, verb: str, loss: str) -> Plan | None:
+        self._unsaved.clear()
+        if plan := self._recovery.replan():
+            self.restarts += 1
+            origin = f"step {self.job.done}" if self.job.done else "the beginning"
+            self.say(f"{verb} {plan}, from {origin}. {loss}")
+        return plan
+
+    def _loss(self) -> str:
+        if not (lost := [row for row in self._unsaved if row["step"] > self.job.done]):
+            return "No finished step is lost."
+        return (
+            f"Lost: {count(len(lost), 'step')} up to step {lost[-1]['step']}, {sum(r['seconds'] for r in lost):.1f} s."
+        )
+
+    # What the loop tells and asks:
+
+    def step(self, row: Metrics) -> None:
+        if self._interrupted:
+            self.say(f"Training again after {time.monotonic() - self._interrupted:.1f} s.")
+            self._interrupted = None
+        self._tried, self._packed_tokens = self._recovery.plan, row["packed_tokens"]
+        self._unsaved.append({"step": row["step"], "seconds": row["seconds"]})
+        self._display.step(row)
+        self._trackers.step(row)
+
+    def saved(self, url: str, step: int) -> None:
+        self._unsaved = [row for row in self._unsaved if row["step"] > step]
+        self.say(f"Saved {url}")
+        self._pruner.prune()
+
+    def must_move(self) -> bool:
+        return bool(leaving_hosts(self._trainer))
+
+    def may_move(self) -> bool:
+        return self._recovery.can_grow()
+
+
+def _trackers(job: Job) -> Trackers:
+    run_id = blake3(f"{job.out.url} {job.state.started.isoformat()}".encode()).hexdigest(8)
+    config: dict[str, Any] = {flag.removeprefix("--"): value for flag, value in job.state.settings.items()}
+    name = job.out.url.rpartition("/")[2]
+    return Trackers(job.outputs.tensorboard, job.outputs.wandb, job.done, run_id, name, config)

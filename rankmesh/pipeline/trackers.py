@@ -1,0 +1,88 @@
+"""A run's metrics in TensorBoard and Weights & Biases. `metrics.jsonl` is the record; these are copies of it."""
+
+import importlib.util
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from rankmesh.pipeline.metrics import Metrics
+from rankmesh.spec.errors import ConfigError
+
+log = logging.getLogger("rankmesh")
+
+
+def check_trackers(tensorboard: str | None, wandb: str | None) -> None:
+    for extra, given, module in (("tensorboard", tensorboard, "tensorboardX"), ("wandb", wandb, "wandb")):
+        if given is not None and not given.strip():
+            raise ConfigError(f"--{extra} needs a name.")
+        if given is not None and importlib.util.find_spec(module) is None:
+            raise ConfigError(f"--{extra} needs an extra: pip install 'rankmesh[{extra}]'")
+    if tensorboard and "://" in tensorboard:
+        raise ConfigError(f"--tensorboard must be a folder on this machine, not {tensorboard}.")
+
+
+class Trackers:
+    """Each gets every step once, however often a restart repeats it. One that fails later is dropped with a warning."""
+
+    def __init__(
+        self, tensorboard: str | None, wandb: str | None, done: int, run_id: str, name: str, config: Mapping[str, Any]
+    ) -> None:
+        self._sent, self._open = done, dict[str, Any]()
+        for flag, target, make in (
+            ("--tensorboard", tensorboard, lambda: _TensorBoard(tensorboard, done)),
+            ("--wandb", wandb, lambda: _WandB(wandb, run_id, name, config)),
+        ):
+            try:
+                self._open |= {flag: make()} if target else {}
+            except Exception as error:
+                self.close()
+                raise ConfigError(f"{flag} {target} cannot be used: {error}") from None
+
+    def step(self, row: Metrics) -> None:
+        if row["step"] <= self._sent:
+            return
+        self._sent = row["step"]
+        numbers = {name: float(value) for name, value in row.items() if isinstance(value, int | float)}
+        del numbers["step"]
+        for flag, tracker in list(self._open.items()):
+            try:
+                tracker.add(row["step"], numbers)
+            except Exception as error:
+                log.warning("%s failed, and gets no more steps: %s", flag, error)
+                del self._open[flag]
+
+    def close(self) -> None:
+        while self._open:
+            flag, tracker = self._open.popitem()
+            try:
+                tracker.close()
+            except Exception as error:
+                log.warning("%s may lack the last steps: %s", flag, error)
+
+
+class _TensorBoard:
+    def __init__(self, folder: str | None, done: int) -> None:
+        from tensorboardX import SummaryWriter
+
+        # It hides what an earlier command wrote after its last checkpoint.
+        self._writer = SummaryWriter(folder, purge_step=done + 1, flush_secs=10)
+        self.close = self._writer.close
+
+    def add(self, step: int, numbers: Mapping[str, float]) -> None:
+        for name, value in numbers.items():
+            self._writer.add_scalar(name, value, step)
+
+
+class _WandB:
+    def __init__(self, project: str | None, run_id: str, name: str, config: Mapping[str, Any]) -> None:
+        import wandb
+
+        settings = wandb.Settings(console="off")
+        self._run = wandb.init(
+            project=project, id=run_id, name=name, resume="allow", config=dict(config), settings=settings
+        )
+        self.close = self._run.finish
+
+    def add(self, step: int, numbers: Mapping[str, float]) -> None:
+        if step >= self._run.step:  # a resumed run has the steps that came after its last checkpoint
+            self._run.log(dict(numbers), step=step, commit=True)

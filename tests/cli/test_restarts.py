@@ -1,0 +1,107 @@
+"""`rankmesh train` through real faults. `scripts/chaos` does the same with many more, and `test_recovery.py` plans."""
+
+import json
+import signal
+import time
+
+import psutil
+import pytest
+
+import rankmesh as rm
+from rankmesh.cli.main import run
+from rankmesh.mesh.processes import has_ended
+from tests.hosts import Worker, cluster_certs, running, wait_until
+from tests.runs import Run, logged_steps, train_arguments, weight_error
+
+
+@pytest.fixture
+def arguments(tiny_model, tmp_path):
+    return train_arguments(tiny_model(), tmp_path)
+
+
+def test_a_run_outlives_a_dead_host_takes_it_back_and_leaves_a_preempted_one(arguments, tmp_path):
+    out = tmp_path / "run"
+    with cluster_certs(tmp_path / "certs") as certs, running([Worker(certs), Worker(certs)]) as (first, second):
+        hosts = f"{first.address},{second.address}"
+        second.stop()
+        flags = ["--hosts", hosts, "--wait-for-hosts", 120, "--out", out, "--steps", 10**6, "--save-every", 10]
+        with Run([*arguments, *flags, "--keep", 2]) as training:
+            training.expect("^Waiting up to 120 s for 1 of 2 hosts")
+            second.start()
+            training.expect("^Saved")
+            stranded, now = second.descendants(), time.monotonic()
+            second.crash()
+            training.expect(f"^Host {second.address} is lost, and with it rank 1")
+            training.expect(rf"^Restarting on {first.address} with dp=1, from step \d+0\. (Lost: \d+ step|No fin)")
+            wait_until(lambda: all(map(has_ended, stranded)), 30)
+            second.start()
+            now, _ = training.expect(
+                f"^Continuing on {first.address}, {second.address} with dp=2.* Nothing is lost", now
+            )
+            training.expect("^Training again", now)
+            first.process.terminate()
+            now, _ = training.expect(f"^Continuing on {second.address} with dp=1.* Nothing is lost", now)
+            assert first.process.wait(30) == 0
+            training.expect("^Training again", now)
+            training.process.send_signal(signal.SIGINT)
+            assert training.wait() == 128 + signal.SIGINT
+            assert "Traceback" not in training.output
+        assert second.descendants() == []
+
+    steps = logged_steps(out)
+    assert steps == list(range(1, len(steps) + 1))
+    assert len([folder for folder in out.glob("step-*") if (folder / "manifest.json").exists()]) == 2
+    assert run([*arguments, "--out", str(tmp_path / "calm"), "--steps", str(len(steps))]) == 0
+    assert weight_error(out, tmp_path / "calm") < 1e-4
+
+
+def test_a_run_whose_ranks_keep_dying_gives_up(arguments, tmp_path):
+    def rank():
+        for process in psutil.Process(training.process.pid).children(recursive=True):
+            if process.status() != psutil.STATUS_ZOMBIE and "rankmesh.mesh.rank_process" in process.cmdline():
+                return process
+
+    with Run([*arguments, "--out", tmp_path / "run", "--steps", 10**6, "--max-restarts", 1]) as training:
+        training.expect("^step 1/")
+        rank().kill()
+        training.expect(r"^Restarting on this machine with dp=1, from (the beginning|step)")
+        wait_until(rank).kill()
+        assert training.wait() == 1
+    assert "MeshError: Giving up: 1 restart in a row reached no new checkpoint" in training.output
+    assert "trainer.restart()" not in training.output
+
+
+def test_a_run_branches_off_an_earlier_checkpoint_with_the_command_that_it_holds(arguments, tmp_path, capsys):
+    first, second = tmp_path / "first", tmp_path / "second"
+    flags = [
+        "--steps",
+        "6",
+        "--seed",
+        "2",
+        "--save-every",
+        "1",
+        "--keep",
+        "1",
+        "--keep-best",
+        "1",
+        "--adam-betas",
+        "0.8",
+        "0.9",
+    ]
+    assert run([*arguments, *flags, "--out", str(first), "--tensorboard", str(tmp_path / "events")]) == 0
+    rows = [json.loads(line) for line in (first / "metrics.jsonl").read_text().splitlines()]
+    best = min(rows, key=lambda row: row["loss"])["step"]
+    assert best < 6
+    assert sorted(folder.name for folder in first.glob("step-*")) == [f"step-00000{best}", "step-000006"]
+    assert list((tmp_path / "events").iterdir())
+
+    origin = rm.Checkpoint.open(first / f"step-00000{best}")
+    command = [*origin.extra["supervised"]["command"], "--resume-from", origin.url, "--out"]
+    assert run([*command, str(second)]) == 0
+    assert (weight_error(second, first), logged_steps(second)) == (0, [1, 2, 3, 4, 5, 6])
+    capsys.readouterr()
+    assert run([*command, str(tmp_path / "third"), "--lora-rank", "2"]) == 2
+    assert "--lora-rank was 16, and is now 2" in capsys.readouterr().err
+    assert run([*command, str(tmp_path / "third"), "--clip", "0.01"]) == 0
+    assert "--clip was 1.0, and is now 0.01." in capsys.readouterr().out
+    assert weight_error(tmp_path / "third", first) > 1e-3

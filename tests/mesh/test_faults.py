@@ -1,0 +1,171 @@
+"""Real faults on one machine, and what only looks like one. Each test leaves the trainer to the next."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankmesh as rm
+from rankmesh.mesh.processes import has_ended
+from tests.hosts import wait_until
+
+BATCH = [rm.Sample([1, 2, 3], [2, 3, 4]), rm.Sample([5, 6, 7], [6, 7, 8])]  # one for each replica
+ADAM = rm.Adam(1e-3)
+
+
+@pytest.fixture(scope="module")
+def shared_trainer(tiny_model):
+    with rm.Trainer(tiny_model(), topology=rm.Topology(dp=2), stall_seconds=3) as trainer:
+        yield trainer
+
+
+@pytest.fixture
+def trainer(shared_trainer):
+    try:
+        shared_trainer.ranks()
+    except rm.MeshError:
+        shared_trainer.restart()
+    return shared_trainer
+
+
+def on_rank(rank, action):
+    def loss(sample, output):
+        print(f"working on {sample.tokens[0].item()}")
+        if dist.get_rank() == rank:
+            action()
+        return output.logprobs.sum()
+
+    return loss
+
+
+def mesh_processes(trainer):
+    ranks = [psutil.Process(rank.pid) for rank in trainer.ranks()]
+    return [*ranks, ranks[0].parent()]
+
+
+def assert_all_end(processes):
+    wait_until(lambda: all(map(has_ended, processes)), 30, "the end of the mesh's processes")
+
+
+def test_nothing_listens_beyond_loopback(trainer):
+    listening = [
+        connection.laddr.ip
+        for process in mesh_processes(trainer)
+        for connection in process.net_connections("inet")
+        if not connection.raddr
+    ]
+    assert set(listening) == {"127.0.0.1"}
+
+
+def test_output_reaches_the_controller_labelled_and_once(trainer, caplog):
+    def loss(sample, output):
+        warnings.warn("the same on both", stacklevel=1)
+        os.write(2, f"from C on {dist.get_rank()}\n".encode())
+        return output.logprobs.sum()
+
+    trainer.base.evaluate(BATCH, loss).result()
+    wait_until(lambda: "from C on 0" in caplog.text and "from C on 1" in caplog.text)
+    assert f"[rank 1 on {trainer.ranks()[1].host}] from C on 1" in caplog.messages
+    assert caplog.text.count("UserWarning: the same on both") == 1
+
+
+def test_a_long_step_on_a_starved_processor_is_no_hang_and_its_slow_rank_is_named(trainer):
+    """Rank 1 is at work for longer than every limit, half of it in code that holds the interpreter."""
+
+    def work():
+        deadline = time.monotonic() + 5
+        while time.monotonic() < deadline:
+            torch.ones(99, 99).sum()
+        started = time.monotonic()
+        sum(range(3_000_000))
+        sum(range(int(3_000_000 * 5 / (time.monotonic() - started))))
+
+    pid, slot = trainer.ranks()[1].pid, trainer.lora("long")
+    allowed = os.sched_getaffinity(pid)
+    hogs = [subprocess.Popen([sys.executable, "-Sc", "for _ in range(10**9): pass"]) for _ in range(4)]
+    try:
+        for thread in [*(hog.pid for hog in hogs), *(thread.id for thread in psutil.Process(pid).threads())]:
+            os.sched_setaffinity(thread, [min(allowed)])
+        step, update = slot.forward_backward(BATCH, on_rank(1, work)), slot.optim_step(ADAM)
+        assert update.result().grad_norm > 0
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+        for thread in psutil.Process(pid).threads():
+            os.sched_setaffinity(thread.id, allowed)
+    metrics = step.result().metrics
+    assert metrics["slowest_rank"] == 1
+    assert metrics["compute_seconds"] + metrics["wait_seconds"] == pytest.approx(metrics["run_seconds"])
+    assert 0.3 < metrics["wait_seconds"] / metrics["run_seconds"] < 0.7  # one of two ranks had nothing to do
+
+
+def test_a_short_stop_is_no_fault(trainer):
+    pid = trainer.ranks()[0].pid
+    os.kill(pid, signal.SIGSTOP)
+    call = trainer.base.evaluate(BATCH)
+    time.sleep(1)
+    os.kill(pid, signal.SIGCONT)
+    assert call.result().loss > 0
+
+
+def test_a_crash_in_native_code_shows_its_last_lines_and_takes_its_children_along(trainer, tmp_path):
+    def crash():
+        (tmp_path / "child").write_text(str(subprocess.Popen(["sleep", "300"]).pid))
+        ctypes.string_at(0)
+
+    processes = mesh_processes(trainer)
+    with pytest.raises(rm.MeshError, match=r"(?s)rank 1 on .* has died.*working on 5.*Segmentation fault.*in crash"):
+        trainer.base.evaluate(BATCH, on_rank(1, crash)).result()
+    assert_all_end(processes)
+    wait_until(
+        lambda: not psutil.pid_exists(pid := int((tmp_path / "child").read_text())) or has_ended(psutil.Process(pid))
+    )
+
+
+def test_a_frozen_rank_is_named_and_not_its_waiting_peer(trainer):
+    processes, slot = mesh_processes(trainer), trainer.lora("frozen")
+    calls = (
+        slot.forward_backward(BATCH, on_rank(1, lambda: os.kill(os.getpid(), signal.SIGSTOP))),
+        slot.optim_step(ADAM),
+    )
+    error = calls[1].exception()
+    assert isinstance(error, rm.MeshError)
+    assert (error.rank, calls[0].exception()) == (1, error)
+    assert f"rank 1 on {error.host} is frozen" in str(error)
+    assert "working on 5" in str(error)
+    assert_all_end(processes)
+
+
+def test_a_rank_stuck_in_a_collective_is_named_with_the_line(trainer):
+    processes = mesh_processes(trainer)
+    with pytest.raises(rm.MeshError, match=r"(?s)rank 1 on .* stuck in a collective.*test_faults.py:\d+.*working on"):
+        trainer.base.evaluate(BATCH, on_rank(1, lambda: dist.barrier())).result()
+    assert_all_end(processes)
+
+
+@pytest.mark.parametrize("holds_interpreter", [False, True])
+def test_a_rank_that_does_nothing_for_stall_seconds_has_hung(trainer, holds_interpreter):
+    def hang():
+        ctypes.PyDLL(None).sleep(300) if holds_interpreter else time.sleep(300)
+
+    processes = mesh_processes(trainer)
+    with pytest.raises(rm.MeshError, match=r"rank 0 on .* hangs.*stall_seconds"):
+        trainer.base.evaluate(BATCH, on_rank(0, hang)).result()
+    assert_all_end(processes)
+
+
+def test_the_ranks_end_with_the_relay(trainer):
+    processes = mesh_processes(trainer)
+    processes[-1].kill()
+    with pytest.raises(rm.MeshError, match=r"relay on .* has died"):
+        trainer.base.evaluate(BATCH).result()
+    assert_all_end(processes)

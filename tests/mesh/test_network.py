@@ -1,0 +1,97 @@
+"""Three hosts in network namespaces, each with its own copy of the model."""
+
+import shutil
+
+import pytest
+
+import rankmesh as rm
+from rankmesh.mesh.hosts.certs import find_certs, make_certs
+from rankmesh.mesh.processes import has_ended
+from tests.cases import assert_close, assert_identical, completions
+from tests.hosts import cluster_certs, network_or_skip, running, wait_until
+
+ADAM = rm.Adam(1e-2, eps=1e-3)
+TOPOLOGY = rm.Topology(dp=3)
+
+
+@pytest.fixture(scope="module")
+def network():
+    with network_or_skip(3) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def workers(network, tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hosts")
+    copies = [shutil.copytree(tiny_model(), folder / str(host), copy_function=shutil.copy) for host in range(3)]
+    with cluster_certs(folder / "certs", network.ips) as certs:
+        made = [network.worker(host, certs, {tiny_model(): copy}) for host, copy in enumerate(copies)]
+        with running(made) as started:
+            yield started
+
+
+@pytest.fixture
+def hosts(network, workers):
+    yield [worker.address for worker in workers]
+    network.mend()
+
+
+def train(slot, steps=3):
+    for step in range(steps):
+        slot.forward_backward(completions(step))
+        slot.optim_step(ADAM)
+    return slot.weights()
+
+
+def test_a_stranger_gets_nothing_started(tiny_model, workers, hosts, network, tmp_path, monkeypatch):
+    own = shutil.copytree(find_certs().folder, tmp_path / "own")
+    monkeypatch.delenv("RANKMESH_CERTS")
+    with pytest.raises(rm.ConfigError, match="RANKMESH_CERTS names no folder"):
+        rm.Trainer(tiny_model(), hosts=hosts)
+    monkeypatch.setenv("RANKMESH_CERTS", make_certs(str(tmp_path / "other"), network.ips, 1).folder)
+    with pytest.raises(rm.ConfigError, match=f"Host {hosts[2]}: it is not trusted"):
+        rm.Trainer(tiny_model(), hosts=hosts)
+    # The authority's certificate is no secret, so a stranger can trust the workers. They must still refuse it.
+    with open(tmp_path / "other" / "ca.pem", "a") as authorities:
+        authorities.write((own / "ca.pem").read_text())
+    with pytest.raises(rm.ConfigError, match=f"Host {hosts[2]}: it has closed the connection"):
+        rm.Trainer(tiny_model(), hosts=hosts)
+    assert not any(worker.descendants() or "Running" in worker.output() for worker in workers)
+
+
+def test_three_hosts_train_as_one_does_and_outlive_a_cut_link_and_a_lost_host(
+    tiny_model, workers, hosts, network, tmp_path, caplog
+):
+    with rm.TrainerRank(tiny_model()) as alone:
+        one_rank = train(alone.full())
+    with rm.Trainer(tiny_model(), topology=TOPOLOGY) as trainer:
+        one_host = train(trainer.full()).result()
+
+    with rm.Trainer(tiny_model(), topology=TOPOLOGY, hosts=hosts) as trainer:
+        slot = trainer.full()
+        assert_identical(train(slot).result(), one_host)
+        assert_close(one_host, one_rank)
+        assert [rank.host for rank in trainer.ranks()] == hosts
+        assert caplog.messages == []
+        slot.save(tmp_path).result()
+
+        network.cut(1, 2)
+        with pytest.raises(rm.MeshError, match=f"link between {hosts[2]} and {hosts[1]} is cut.* rank 2 on {hosts[2]}"):
+            train(slot).result()
+        with pytest.raises(rm.ConfigError, match=f"Host {hosts[2]}: its link with {hosts[1]} is cut"):
+            trainer.restart()
+        trainer.restart(rm.Topology(tp=2), hosts[:2])
+        slot = trainer.load(tmp_path)
+        assert_identical(slot.weights().result(), one_host)
+
+        stranded = workers[0].descendants()
+        network.mend()
+        network.unplug(0)
+        with pytest.raises(rm.MeshError, match=f"Host {hosts[0]} is lost, and with it rank 0") as raised:
+            train(slot).result()
+        assert (raised.value.rank, raised.value.host) == (0, hosts[0])
+        trainer.restart(hosts=hosts[1:])
+        assert_identical(trainer.load(tmp_path).weights().result(), one_host)
+        # To that host, it is the controller that has died without a word.
+        wait_until(lambda: all(map(has_ended, stranded)), 15)
+    assert not any(worker.descendants() for worker in workers)
