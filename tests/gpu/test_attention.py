@@ -50,14 +50,16 @@ def random_inputs(forest, rows, heads, groups, size, dtype=torch.float32):
     ids=str,
 )
 def test_outputs_and_gradients_equal_those_under_the_dense_mask(device, large, heads, groups, size, dtype):
+    if size != 128 and not large:
+        pytest.skip("other heads make another kernel only on a GPU")
     form = fast_form("FlexAttention", device)
     for forest, rows in shards(range(12), 300) if large else shards((0, 1), 100):
         inputs, attend = random_inputs(forest, rows, heads, groups, size, dtype), form(forest, rows, device)
         assert_same_both_ways(lambda *qkv, attend=attend: [attend(*qkv)], dense(forest, rows), inputs, device)
 
 
-def test_one_graph_trains_and_one_infers_whatever_the_lengths_and_whichever_inputs_train(device):
-    counter = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
+def test_one_graph_trains_and_one_infers_whatever_the_lengths_and_whichever_inputs_train(device, large):
+    counter = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager" if large else "eager")
     form = FlexTreeAttention(counter)
     lengths = [256, 1, 128, 129, 700] + [5000, 40_000] * (device.type == "cuda")
     chains = [(build_forest([np.arange(length)]), np.arange(length)) for length in lengths]

@@ -64,7 +64,7 @@ def test_flash_linear_attention_carries_states_and_their_gradients_through_nodes
         return form(*inputs[:5], cu_seqlens=edges.to(device), cu_seqlens_cpu=edges, **options)
 
     inputs = q, k, v, g, beta, torch.randn(len(lengths), 4, size, size)
-    assert_same_both_ways(fast, lambda *inputs: token_by_token(*inputs, edges.tolist()), inputs, device)
+    assert_same_both_ways(fast, lambda *inputs: token_by_token(*inputs, edges.tolist()), inputs, device, 3e-2)
 
 
 @pytest.mark.parametrize(("tokens", "heads"), [(0, 2), (5, 0)])

@@ -72,7 +72,7 @@ NEARLY = (
             "raise OSError('libcuda.so.1: no such file\\nand more')",
             "cannot be loaded (OSError: libcuda.so.1: no such file).",
         ),
-        (KERNEL + "raise RuntimeError('0 active drivers')", "failed its check (RuntimeError: 0 active drivers)."),
+        (KERNEL + "raise RuntimeError('it raised:\\nno gcc')", "failed its check (RuntimeError: it raised: no gcc)."),
         (NEARLY + "out * 1.1, state", "failed its check (it is off by 1.0e-01)."),
         (NEARLY + "out * float('nan'), state", "failed its check (it is off by inf)."),
         (NEARLY + "out, state.bfloat16()", "failed its check (it is off by inf)."),

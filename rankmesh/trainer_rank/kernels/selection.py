@@ -110,5 +110,6 @@ def _worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 
 def _one_line(failure: Exception) -> str:
-    lines = f"{type(failure).__name__}: {failure}".strip().splitlines()
-    return lines[0][:200].rstrip(". :")
+    first, second, *_ = [*f"{type(failure).__name__}: {failure}".strip().splitlines(), ""]
+    line = f"{first} {second}" if first.endswith(":") else first  # a compiler's error has its cause on the next line
+    return line[:200].rstrip(". :")
