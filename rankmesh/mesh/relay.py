@@ -29,7 +29,6 @@ from rankmesh.mesh.supervision.reports import TICK_SECONDS, Fault
 from rankmesh.spec.errors import HostError
 
 _CAUSE_SECONDS = 1.0  # a rank fails when its peer dies, and may be heard first
-_PROBE_AGAIN_SECONDS = 10.0
 
 
 class Relay:
@@ -46,7 +45,7 @@ class Relay:
 
     async def run(self) -> None:
         threading.Thread(target=self._read_asks, daemon=True).start()
-        for work in (self._start_ranks(), self._supervise(), self._try_links_when_still(), self._pass_on_news()):
+        for work in (self._start_ranks(), self._supervise(), self._try_links(), self._pass_on_news()):
             self._begin(work)
         fault = await self._outcome
         for task in self._tasks:
@@ -123,16 +122,20 @@ class Relay:
                 return self._end(await self._cut() or fault)
         self._end(None)
 
-    async def _try_links_when_still(self) -> None:
+    async def _try_links(self) -> None:
+        """During every long command, since ranks that are cut off may look busy: they retry, or spin on a GPU."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            if self._judge.still_seconds >= SUSPECT_SECONDS:
+            if self._judge.command_seconds >= SUSPECT_SECONDS:
                 if fault := await self._cut():
                     return self._end(fault)
-                await asyncio.sleep(_PROBE_AGAIN_SECONDS)
+                await asyncio.sleep(SUSPECT_SECONDS)
 
     async def _cut(self) -> Fault | None:
-        links = await broken_links([host.name for host in self._hosts])
+        names = [host.name for host in self._hosts]
+        links = await broken_links(names)
+        if links and self._judge.still_seconds < SUSPECT_SECONDS:  # a busy network may only have dropped the probe
+            links = sorted(set(links) & set(await broken_links(names)))
         return self._judge.cut(links) if links else None
 
     async def _pass_on_news(self) -> None:

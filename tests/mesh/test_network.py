@@ -75,9 +75,13 @@ def test_three_hosts_train_as_one_does_and_outlive_a_cut_link_and_a_lost_host(
         assert caplog.messages == []
         slot.save(tmp_path).result()
 
+        def busy(sample, output):  # as ranks look that retry a connection, or wait for a GPU
+            for _ in range(10**11):
+                pass
+
         network.cut(1, 2)
         with pytest.raises(rm.MeshError, match=f"link between {hosts[2]} and {hosts[1]} is cut.* rank 2 on {hosts[2]}"):
-            train(slot).result()
+            slot.evaluate(completions(0), busy).result()
         with pytest.raises(rm.ConfigError, match=f"Host {hosts[2]}: its link with {hosts[1]} is cut"):
             trainer.restart()
         trainer.restart(rm.Topology(tp=2), hosts[:2])

@@ -8,8 +8,8 @@ from rankmesh.mesh.supervision.logs import RankLogs, name_ranks
 from rankmesh.mesh.supervision.reports import TICK_SECONDS, Beat, Fault, Pulse, Trouble
 
 SILENT_SECONDS = 8.0  # after which a host is lost
-SUSPECT_SECONDS = 5.0  # of a call in which no rank does anything, after which the links between hosts are tried
-DEADLOCK_SECONDS = 8.0  # the same, with every unfinished rank in a collective
+SUSPECT_SECONDS = 4.0  # of a command, after which the links between hosts are tried
+DEADLOCK_SECONDS = 8.0  # in which no rank does anything, and every unfinished one is in a collective
 
 _TROUBLES = {
     "died": "has died",
@@ -28,9 +28,10 @@ class Judge:
         self._commands = 0
         self._unanswered: set[int] = set()
         self._seconds_without_news = 0.0
+        self.command_seconds = 0.0  # of the one that is under way
 
     def command_sent(self) -> None:
-        self._commands += 1
+        self._commands, self.command_seconds = self._commands + 1, 0.0
         self._unanswered, self._seconds_without_news = set(range(len(self._hosts))), 0.0
 
     def heard_from(self, rank: int, finished: bool) -> None:
@@ -54,6 +55,7 @@ class Judge:
 
     def tick(self) -> Fault | None:
         running = self._running()
+        self.command_seconds = self.command_seconds + TICK_SECONDS if self._unanswered else 0.0
         working = any(pulse.quiet_seconds == 0 for pulse in running)
         self._seconds_without_news = 0.0 if working else self._seconds_without_news + TICK_SECONDS
         longer = "If that can be right, raise stall_seconds."
