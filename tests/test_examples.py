@@ -1,5 +1,6 @@
 """The examples, run as a user would, on a tiny chat model."""
 
+import json
 import os
 import re
 import socket
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import rankmesh as rm
 from tests.pipeline.chat_models import save_chat_model
@@ -76,6 +78,24 @@ def test_answers_are_shown_before_and_after(model, tmp_path):
     assert before != after
 
 
-def test_the_benchmark_agrees_with_its_peers(model):
-    output = run("benchmarks/step.py", "--model", model, "--case", "20x3x5", "--repeats", 2)
-    assert float(re.search(r"agree within (\S+)\.", output)[1]) < 1e-5
+def test_the_benchmark_agrees_with_its_peers_and_counts_the_flops(model, tmp_path):
+    rows = [{"question": "What is 2 + " + "2" * digits, "answer": "4" * digits} for digits in (1, 9, 4)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    cases = "--case", "20x3x5", "gsm8k", "--gsm8k", tmp_path / "rows.jsonl"
+    report = json.loads(run("benchmarks/step.py", "--model", model, *cases, "--repeats", 2, "--json"))["cases"]
+    assert [list(case["runs"]) for case in report.values()] == [
+        ["rankmesh", "tree mask", "flat"],
+        ["rankmesh", "padded", "padding-free"],
+    ]
+    assert max(case["loss_error"] for case in report.values()) < 1e-5
+
+    config, weights = json.loads(Path(model, "config.json").read_text()), load_file(f"{model}/model.safetensors")
+    token = sum(4 * one.numel() + 6 * 16 * sum(one.shape) for name, one in weights.items() if "_proj.weight" in name)
+    pair = 12 * config["hidden_size"] * config["num_hidden_layers"]
+    flops = (
+        35 * token
+        + (sum(range(21)) + 3 * sum(range(21, 26))) * pair
+        + 13 * 4 * config["vocab_size"] * config["hidden_size"]
+    )
+    ours = report["20x3x5"]["runs"]["rankmesh"]
+    assert (ours["useful_gflop"], ours["token_ratio"]) == pytest.approx((flops / 1e9, 75 / 35))

@@ -14,6 +14,7 @@ from rankmesh.spec.topology import Topology
 
 # The head's chunks of logits, and those that it keeps for the backward pass. By whether it runs on a GPU.
 _HEAD_WORKSPACE = {False: 144 << 20, True: 2 << 30}
+_HOLES = 1.8  # malloc's heap grows past what is in use, where large tensors come and go between small ones
 _INDEX_BYTES = 96  # a token: the forest's arrays and the layout's, which every rank holds whole
 
 
@@ -59,6 +60,7 @@ def footprint(workload: Workload, recompute: bool, micro_batches: int = 1) -> Fo
     warm_up = topology.pp if topology.virtual_stages == 1 else topology.pp + (topology.pp - 1) / topology.virtual_stages
     # The layer that is running has gradients beside its activations, and copies of what the context ranks gather.
     running = (1 + (recompute and workload.train)) * max(layers) + 3 * (topology.cp - 1) * _key_values(workload)
+    running *= 1 if workload.gpu or recompute else _HOLES
     values = workload.train * kept * min(micro_batches, warm_up) + running + 2 * shape.head_size * topology.tp
     fixed = min(_HEAD_WORKSPACE[workload.gpu], 4 * 4096 * shape.vocab)
     if workload.train and workload.lora is None:  # a weight's gradient exists whole before it is added to the sum
@@ -88,16 +90,18 @@ def _layer_values(workload: Workload, layer: int) -> float:
     shape, topology, lora = workload.shape, workload.topology, workload.lora
     values: float = 2 * (1 + topology.tp) * shape.hidden  # each block's input, and that after its norm on every rank
     if delta := shape.delta_net_in(layer):
-        # In float32: a dozen values a channel, and a state and five matrices a chunk of 64.
-        head = 9 * (delta.key_size + delta.value_size) + delta.key_size * delta.value_size / 32 + 6 * 64
-        convolution = (delta.conv_size + 2) * sum(delta.conv_sections)
+        # In float32. A CPU keeps the inputs and every 16th state; the chunked form, a state and six matrices a chunk.
+        channels, state = delta.key_size + delta.value_size, delta.key_size * delta.value_size
+        head = 9 * channels + state / 32 + 6 * 64 if workload.gpu else 3 * channels + state / 16
+        convolution = (1 if lora else delta.conv_size + 1) * sum(delta.conv_sections)
         values += (delta.value_heads * head + convolution) * 4 / workload.value_bytes + sum(delta.inputs.values())
     else:
         queries = shape.heads * shape.head_size * (2 + shape.qk_norm + 3 * shape.gated_attention)
         values += queries + _key_values(workload) * (topology.cp + shape.qk_norm / 2)
+    mlp = 3 if workload.value_bytes == 4 and not workload.gpu else 4  # the CPU's gate keeps no activation of its own
     if experts := shape.experts_in(layer):
-        values += experts.top_k * (2 * shape.hidden + 4 * experts.intermediate) + 2 * experts.count
-        values += 4 * experts.shared_intermediate + shape.hidden * (experts.shared_intermediate > 0)
+        values += experts.top_k * (2 * shape.hidden + mlp * experts.intermediate) + 2 * experts.count
+        values += mlp * experts.shared_intermediate + shape.hidden * (experts.shared_intermediate > 0)
     else:
-        values += 4 * shape.intermediate
+        values += mlp * shape.intermediate
     return values + (lora.rank * topology.tp * sum(map(shape.visits, shape.projections(layer))) if lora else 0)

@@ -1,5 +1,6 @@
 """A call on one rank, from its arrival to its last try."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from torch import Tensor
@@ -43,8 +44,10 @@ class HeldCall:
             bucket.expect_gradients()
         before = memory.use(self._model.device)
         self._model.grid.stopwatch.start(self._model.device)
+        recomputes = any(batch.recompute for batch in cuts.micro_batches)
         try:
-            report = Step(self._model, self._work, cuts, Reduction(buckets if cuts.sum_gradients else ())).run()
+            with memory.without_holes(self._model.device) if recomputes else nullcontext():
+                report = Step(self._model, self._work, cuts, Reduction(buckets if cuts.sum_gradients else ())).run()
         except Exception as error:
             if self._model.grid.topology.ranks == 1 or not memory.is_out_of_memory(error):
                 raise

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import psutil
@@ -20,8 +22,7 @@ _SIGNS = (
     "could not create a primitive",
     "could not execute a primitive",
 )
-# The user's way to set it, mallopt's number for it, and values to try: an older glibc refuses a threshold over 32 MiB.
-_MALLOC_OPTIONS = ("MALLOC_TRIM_THRESHOLD_", -1, (-1,)), ("MALLOC_MMAP_THRESHOLD_", -3, (1 << 30, 1 << 25))
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
 
 
 class OutOfMemory(StepError):
@@ -83,10 +84,30 @@ def release(device: torch.device) -> None:
 
 def keep_freed_memory() -> None:
     """By default glibc returns each large tensor to the kernel, and pays a page fault for every page of the next."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for variable, option, values in _MALLOC_OPTIONS:
-            if variable not in os.environ:
-                any(mallopt(option, value) for value in values)
+    if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        _mallopt(_TRIM_THRESHOLD, -1)
+    given = os.environ.get("MALLOC_MMAP_THRESHOLD_", "")
+    if not _mallopt(_MMAP_THRESHOLD, min(int(given), 1 << 30) if given.isdigit() else 1 << 30):
+        _mallopt(_MMAP_THRESHOLD, 1 << 25)  # the most that an older glibc takes
+
+
+@contextmanager
+def without_holes(device: torch.device) -> Iterator[None]:
+    """Pays those page faults. Under recomputation, the heap would grow by the holes that each layer leaves in it."""
+    if device.type != "cpu":
+        yield
+        return
+    release(device)
+    _mallopt(_MMAP_THRESHOLD, 1 << 20)
+    try:
+        yield
+    finally:
+        keep_freed_memory()
+
+
+def _mallopt(option: int, value: int) -> bool:
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    return bool(mallopt and mallopt(option, value))
 
 
 class _HeapInfo(ctypes.Structure):

@@ -11,6 +11,7 @@ from rankmesh.packing.thd import PADDING, lay_out
 from rankmesh.trainer_rank.kernels import activation, forms
 from rankmesh.trainer_rank.kernels.cpu import products, rowwise
 from rankmesh.trainer_rank.kernels.cpu.attention import ForestAttention
+from rankmesh.trainer_rank.kernels.cpu.delta import gated_delta_rule
 from rankmesh.trainer_rank.kernels.cpu.library import Library, obstacle
 from rankmesh.trainer_rank.kernels.linear import Linear
 from rankmesh.trainer_rank.kernels.selection import kernel_report
@@ -123,6 +124,36 @@ def test_experts_with_their_adapters(library, counts):
         return (down @ (F.silu(gate @ x[..., None]) * (up @ x[..., None])))[..., 0]
 
     same(fast, truth, *inputs)
+
+
+@pytest.mark.parametrize(("key_size", "value_size"), [(8, 6), (32, 128)])
+def test_the_delta_rule_from_given_states(library, key_size, value_size):
+    edges = torch.tensor([0, 16, 17, 60])
+    q, k, v = *torch.randn(2, 1, 60, 2, key_size), torch.randn(1, 60, 4, value_size)
+    inputs = [q, k, v, -torch.rand(1, 60, 4).square(), torch.rand(1, 60, 4), torch.randn(3, 4, key_size, value_size)]
+    options = {
+        "output_final_state": True,
+        "use_qk_l2norm_in_kernel": True,
+        "cu_seqlens": edges,
+        "cu_seqlens_cpu": edges,
+    }
+
+    def truth(q, k, v, g, beta, states):
+        q, k = ((x[0] / (x[0].square().sum(-1, keepdim=True) + 1e-6).sqrt()).repeat_interleave(2, 1) for x in (q, k))
+        outputs, finals = [], []
+        for state, start, stop in zip(states, edges, edges[1:], strict=False):
+            for t in range(start, stop):
+                state = state * g[0, t, :, None, None].exp()
+                state = state + k[t, :, :, None] * beta[0, t, :, None, None] * (
+                    v[0, t, :, None] - k[t, :, None] @ state
+                )
+                outputs.append((q[t, :, None] @ state)[:, 0] / key_size**0.5)
+            finals.append(state)
+        return [torch.stack(outputs)[None], torch.stack(finals)]
+
+    assert_same_both_ways(
+        lambda *x: gated_delta_rule(library, *x[:5], initial_state=x[5], **options), truth, inputs, CPU, 2e-6
+    )
 
 
 def attention_form():

@@ -8,8 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import rankmesh as rm
 from rankmesh.packing.forest import build_forest
 from rankmesh.packing.thd import attention_blocks
-from rankmesh.trainer_rank.kernels import attention
+from rankmesh.spec.placement import share
+from rankmesh.trainer_rank.kernels import attention, vocabulary
 from rankmesh.trainer_rank.kernels.attention import CpuFlashAttention, PlainAttention, tree_attention
+from rankmesh.trainer_rank.kernels.matmul import plain_matmul
+from rankmesh.trainer_rank.parallel.group import Group
 from tests.cases import assert_close
 from tests.forests import random_sequences
 from tests.models import save_tiny_model
@@ -52,3 +55,25 @@ def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(tmp_path):
         with Largest():
             assert slot.forward_backward(samples).packed_tokens == tokens
     assert 0 < Largest.elements < tokens * tokens / 8
+
+
+def frozen_head_gradient(weight, hidden, rows, tokens, gradient):
+    """Runs on every rank, with its part of the vocabulary."""
+    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    own, leaf = share(len(weight), size, rank), hidden.requires_grad_()
+    query = vocabulary.Query(rows, tokens, rows[:0], 0, False, own.start)
+    group = Group(tuple(range(size)), rank, torch.distributed.group.WORLD)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(vocabulary._CHUNK_LOGITS, "cpu", 1)
+        scores = vocabulary.score(leaf, weight[own.start : own.stop], query, group, plain_matmul)
+    assert scores.logprobs_N.grad_fn.kept == []
+    return torch.autograd.grad(scores.logprobs_N, leaf, gradient / size)[0]
+
+
+def test_a_frozen_head_keeps_no_logits_and_has_the_gradient_of_log_softmax(world):
+    generator = torch.Generator().manual_seed(0)
+    weight, hidden, gradient = (torch.randn(size, generator=generator) for size in ((2501, 16), (6, 16), (7,)))
+    rows, tokens = torch.tensor([0, 0, 0, 1, 3, 4, 5]), torch.tensor([7, 7, 2500, 0, 1250, 1251, 600])
+    parts = world(2).run(frozen_head_gradient, weight, hidden, rows, tokens, gradient)
+    logprobs = (hidden.requires_grad_().double() @ weight.double().T).log_softmax(1)[rows, tokens]
+    assert_close({"x": sum(parts)}, {"x": torch.autograd.grad(logprobs, hidden, gradient.double())[0]}, 1e-5)

@@ -16,6 +16,7 @@ from rankmesh.trainer_rank.kernels.activation import Activation, gated, rotate
 from rankmesh.trainer_rank.kernels.attention import CpuFlashAttention, PlainAttention, TreeAttention, block_by_block
 from rankmesh.trainer_rank.kernels.cpu import products, rowwise
 from rankmesh.trainer_rank.kernels.cpu.attention import LARGEST_HEAD, ForestAttention
+from rankmesh.trainer_rank.kernels.cpu.delta import LARGEST_KEY, gated_delta_rule
 from rankmesh.trainer_rank.kernels.cpu.library import Library, obstacle
 from rankmesh.trainer_rank.kernels.experts import expert_by_expert
 from rankmesh.trainer_rank.kernels.flash_linear import FlashGatedDelta
@@ -82,6 +83,13 @@ def _c(setup: Setup) -> str | None:
 
 def _c_attention(setup: Setup) -> str | None:
     too_wide = f"needs heads of at most {LARGEST_HEAD} features" if setup.sizes.head_size > LARGEST_HEAD else None
+    return _cpu(setup) or too_wide or obstacle()
+
+
+def _c_delta(setup: Setup) -> str | None:
+    if not (delta := setup.sizes.delta_net):
+        return "is for models with Gated DeltaNet"
+    too_wide = f"needs keys of at most {LARGEST_KEY} features" if delta.key_size > LARGEST_KEY else None
     return _cpu(setup) or too_wide or obstacle()
 
 
@@ -176,7 +184,7 @@ OPERATIONS = MappingProxyType(
             "Gated DeltaNet",
             chunk_gated_delta_rule,
             probes.gated_delta,
-            [Form("flash-linear-attention", _flash_linear, FlashGatedDelta, "gpu")],
+            [Form("flash-linear-attention", _flash_linear, FlashGatedDelta, "gpu"), _in_c(gated_delta_rule, _c_delta)],
         ),
         "experts": Operation(
             "experts",

@@ -20,6 +20,7 @@ from rankmesh.trainer_rank.parallel.group import Group
 
 _CHUNK_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 27}
 _KEPT_LOGITS = 1 << 25  # up to this many are kept for the backward pass instead of being computed again
+_TARGETS_A_ROW = 8  # with more, their weights would take more memory than the logits do
 
 
 class Query(NamedTuple):
@@ -52,14 +53,19 @@ class _Summary(NamedTuple):
     top_tokens_PK: Tensor
 
 
-def _summarize(logits_RC: Tensor, first_token: int, query: Query) -> _Summary:
+def _summarize(logits_RC: Tensor, first_token: int, query: Query) -> tuple[_Summary, Tensor, Tensor]:
+    """Also each row's largest logit, and the exponentials of the logits less that."""
     peak_R1 = logits_RC.amax(1, keepdim=True)
     shifted_RC = logits_RC - peak_R1
     exp_RC = shifted_RC.exp() if query.entropy else shifted_RC.exp_()
     sum_R = exp_RC.sum(1)
     entropy_R = sum_R.log() - (exp_RC * shifted_RC).sum(1) / sum_R if query.entropy else torch.zeros_like(sum_R)
     top = logits_RC[query.top_rows_P].topk(min(query.top_k, logits_RC.shape[1]))
-    return _Summary(peak_R1[:, 0] + sum_R.log(), entropy_R, top.values, top.indices + first_token)
+    return (
+        _Summary(peak_R1[:, 0] + sum_R.log(), entropy_R, top.values, top.indices + first_token),
+        peak_R1[:, 0],
+        exp_RC,
+    )
 
 
 def _merge(a: _Summary, b: _Summary) -> _Summary:
@@ -87,13 +93,24 @@ def _within(tokens_N: Tensor, chunks: list[slice], vocabulary: int) -> Iterator[
     return (order_N[start:stop] for start, stop in pairwise(edges))
 
 
+def _means_suffice(hidden_RH: Tensor, query: Query, needs_grad: tuple[bool, ...]) -> bool:
+    """Under a frozen head, the gradient of a log-probability is its token's weights less their mean over the softmax.
+
+    The forward pass can work out that mean, so that no logit is kept or computed twice. In bfloat16, the difference
+    would lose the digits of a confident prediction.
+    """
+    is_simple = not (query.entropy or query.top_k) and len(query.target_rows_N) <= _TARGETS_A_ROW * len(hidden_RH)
+    return is_simple and needs_grad[:2] == (True, False) and hidden_RH.dtype == torch.float32
+
+
 class _Score(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden_RH: Tensor, weight_VH: Tensor, query: Query, group: Group, matmul: Matmul
     ) -> tuple[Tensor, ...]:
         rows, chunks = len(hidden_RH), _chunks(hidden_RH, weight_VH)
-        keep = any(ctx.needs_input_grad) and rows * len(weight_VH) <= _KEPT_LOGITS
+        mean_RH = torch.zeros_like(hidden_RH) if _means_suffice(hidden_RH, query, ctx.needs_input_grad) else None
+        keep = mean_RH is None and any(ctx.needs_input_grad) and rows * len(weight_VH) <= _KEPT_LOGITS
         tokens_N = query.target_tokens_N - query.first_token
         picked_N = hidden_RH.new_zeros(len(tokens_N), dtype=torch.float32)
         nothing_PK = picked_N.new_full((len(query.top_rows_P), query.top_k), -math.inf)
@@ -107,13 +124,19 @@ class _Score(torch.autograd.Function):
         for chunk, targets in zip(chunks, _within(tokens_N, chunks, len(weight_VH)), strict=True):
             logits_RC = matmul(hidden_RH, weight_VH[chunk].T).float()
             picked_N[targets] = logits_RC[query.target_rows_N[targets], tokens_N[targets] - chunk.start]
-            total = _merge(total, _summarize(logits_RC, query.first_token + chunk.start, query))
+            summary, peak_R, exp_RC = _summarize(logits_RC, query.first_token + chunk.start, query)
+            before_R, total = total.lse_R, _merge(total, summary)
+            if mean_RH is not None:
+                mean_RH.mul_((before_R - total.lse_R).exp()[:, None])
+                mean_RH.addcmul_(matmul(exp_RC, weight_VH[chunk]), (peak_R - total.lse_R).exp()[:, None])
             if keep:
                 ctx.kept.append(logits_RC)
-        total = reduce(_merge, map(_Summary, *map(group.stack, total)))
+        own_R, total = total.lse_R, reduce(_merge, map(_Summary, *map(group.stack, total)))
+        if mean_RH is not None:
+            mean_RH.mul_((own_R - total.lse_R).exp()[:, None])
         entropy_R = total.entropy_R.clone() if query.entropy else torch.zeros_like(total.lse_R)
         top_tokens_PK = total.top_tokens_PK
-        ctx.save_for_backward(hidden_RH, weight_VH, total.lse_R, entropy_R, top_tokens_PK)
+        ctx.save_for_backward(hidden_RH, weight_VH, total.lse_R, entropy_R, top_tokens_PK, mean_RH)
         ctx.query, ctx.group, ctx.matmul = query, group, matmul
         ctx.mark_non_differentiable(top_tokens_PK)
         logprobs_N = group.sum_(picked_N) - total.lse_R[query.target_rows_N]
@@ -121,7 +144,7 @@ class _Score(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_RH, weight_VH, lse_R, entropy_R, top_tokens_PK = ctx.saved_tensors
+        hidden_RH, weight_VH, lse_R, entropy_R, top_tokens_PK, mean_RH = ctx.saved_tensors
         query, matmul, chunks = ctx.query, ctx.matmul, _chunks(hidden_RH, weight_VH)
         # A top-k entry is one more target of its row.
         rows_N = torch.cat([query.target_rows_N, query.top_rows_P.repeat_interleave(query.top_k)])
@@ -129,6 +152,10 @@ class _Score(torch.autograd.Function):
         summed = ctx.group.sum_(torch.cat([grads[0], grads[1].flatten(), grads[3]]))
         grad_N, grad_entropy_R = summed.split([len(rows_N), len(hidden_RH)])
         factor_R1 = -(add_rows_(torch.zeros_like(lse_R), rows_N, grad_N) + grad_entropy_R * entropy_R)[:, None]
+        if mean_RH is not None:
+            own_N = (tokens_N >= 0) & (tokens_N < len(weight_VH))
+            pulls_NH = weight_VH[tokens_N[own_N]] * grad_N[own_N, None]
+            return add_rows_(mean_RH * factor_R1, rows_N[own_N], pulls_NH), None, None, None, None
 
         dhidden_RH = torch.zeros_like(hidden_RH, dtype=torch.float32)
         dweight_VH = torch.empty_like(weight_VH) if ctx.needs_input_grad[1] else None

@@ -5,7 +5,6 @@
 #include "tile.h"
 
 enum { BLOCK_KEYS = 96, FEW_TOKENS = 32 };
-#define EACH_VECTOR UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
 
 typedef struct {
     int64_t start, stop, subtree_stop, parent;

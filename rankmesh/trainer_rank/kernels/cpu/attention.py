@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rankmesh.packing.forest import Forest
-from rankmesh.trainer_rank.kernels.cpu.library import Library
+from rankmesh.trainer_rank.kernels.cpu.library import WIDEST_TILE, WIDEST_VECTOR, Library
 
 LARGEST_HEAD = 512  # a tile's arrays are on the stack
-_WIDEST_VECTOR, _WIDEST_TILE = 16, 64
 _MOST_SLICES = 8  # each has its own copy of the keys' and the values' gradients
 
 
@@ -34,7 +33,7 @@ class ForestAttention:
         ):
             raise ValueError(f"queries {list(q_QHD.shape)} and keys {list(k_KGD.shape)} are not those of the forest")
         inputs = [q_QHD.float(), k_KGD.float().transpose(0, 1), v_KGD.float().transpose(0, 1)]
-        if not (missing := -size % _WIDEST_VECTOR):
+        if not (missing := -size % WIDEST_VECTOR):
             return _Attention.apply(self, size**-0.5, *(x.contiguous() for x in inputs)).to(q_QHD.dtype)
         padded = (F.pad(x, (0, missing)).contiguous() for x in inputs)
         return _Attention.apply(self, size**-0.5, *padded)[..., :size].to(q_QHD.dtype)
@@ -49,7 +48,7 @@ class ForestAttention:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forest: ForestAttention, scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, lse = torch.empty_like(q), q.new_empty(len(q) * q.shape[1] + len(k) * _WIDEST_TILE)
+        out, lse = torch.empty_like(q), q.new_empty(len(q) * q.shape[1] + len(k) * WIDEST_TILE)
         forest.library.call("attention_forward", forest.describe(scale, 0, q, k, v, out, lse))
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.forest, ctx.scale = forest, scale

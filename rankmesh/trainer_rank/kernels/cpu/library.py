@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rankmesh.checkpoint.identity import cache_folder
 
+WIDEST_VECTOR, WIDEST_TILE = 16, 64  # LANES and TILE_WIDTH of tile.h divide them
 _FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
 # By what torch has found. Not -march=native, since machines of several kinds may share one cache.
 _INSTRUCTIONS = {"AVX512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"), "AVX2": ("-mavx2", "-mfma")}

@@ -21,6 +21,7 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(64)))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define EACH_VECTOR UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
 #define AT(pointer) (*(vec *)(pointer))
 
 INLINE long least(long a, long b) { return a < b ? a : b; }

@@ -1,0 +1,245 @@
+"""The planner under a real limit on the address space, and with allocations that really fail."""
+
+import ctypes
+import functools
+import pickle
+import re
+import resource
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import rankmesh as rm
+from rankmesh import Topology
+from rankmesh.packing.budget import footprint, head_bytes
+from rankmesh.spec.errors import MeshOutOfMemory
+from rankmesh.trainer_rank.bucket import Bucket
+from rankmesh.trainer_rank.model import decoder
+from tests.cases import assert_close, completions
+from tests.models import save_tiny_model
+from tests.reference import Reference
+from tests.world import World
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A token takes about 100 KiB, and little time."""
+    return save_tiny_model(
+        tmp_path_factory.mktemp("wide"), num_hidden_layers=8, intermediate_size=1024, initializer_range=0.05
+    )
+
+
+def rows(count, length, seed=0, **fields):
+    tokens = np.random.default_rng(seed).integers(101, size=(count, length))
+    return [rm.Sample.from_completion(row[:5], row[5:], **fields) for row in tokens]
+
+
+@functools.cache
+def true_gradients(model, *batches):
+    reference = Reference(model)
+    for batch in batches:
+        reference.cross_entropy(rows(*batch)).backward()
+    return reference.gradients()
+
+
+@contextmanager
+def only(spare_bytes, applies=True):
+    ctypes.CDLL(None).malloc_trim(0)
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    if applies:
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + spare_bytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.fixture
+def fresh(private_home):
+    """New processes, whose heaps hold nothing that earlier tests have freed."""
+    worlds = []
+    yield lambda size: worlds.append(World(size)) or worlds[-1]
+    for made in worlds:
+        made.close()
+
+
+def overruled(model, topology):
+    with rm.TrainerRank(model, topology, max_tokens=100_000, recompute="never") as rank:
+        slot = rank.full()
+        slot.forward_backward(rows(2, 20))
+        with only(60 * MIB, rank.rank == topology.ranks - 1):
+            retries = [slot.forward_backward(rows(24, 100, seed)).metrics["memory_retries"] for seed in (1, 1)]
+        return retries, slot.gradients()
+
+
+@pytest.mark.parametrize("topology", [Topology(), Topology(dp=2)], ids=str)
+def test_a_rank_that_runs_out_makes_all_try_a_smaller_plan_and_no_gradient_counts_twice(fresh, wide, topology):
+    (first, second), gradients = fresh(topology.ranks).run(overruled, wide, topology)[0]
+    assert first > 0
+    assert second == 0
+    assert_close(gradients, true_gradients(wide, (2, 20), (24, 100, 1), (24, 100, 1)))
+
+
+def planned(model):
+    found = {}
+    with only(140 * MIB), rm.TrainerRank(model) as rank:
+        slot = rank.full()
+        for name, batch in ("small", (2, 20)), ("many", (24, 100, 1)), ("again", (24, 100, 1)):
+            found[name] = slot.forward_backward(rows(*batch)).metrics
+        gradients = slot.gradients()
+        found["long"] = slot.forward_backward([*rows(1, 1100), *rows(20, 100, 1)]).metrics
+        found["scores"] = slot.evaluate(rows(24, 100)).metrics
+        with pytest.raises(rm.DataError, match=r"samples\[1\] has 20,000 tokens .* Use cp=\d+") as refusal:
+            slot.forward_backward([*rows(1, 20), *rows(1, 20_000)])
+        slot.optim_step(rm.Adam(lr=0))
+    return found, gradients, str(refusal.value)
+
+
+def test_under_a_known_limit_nothing_runs_out_and_only_the_long_sample_recomputes(fresh, wide):
+    found, gradients, refusal = fresh(1).run(planned, wide)[0]
+    assert_close(gradients, true_gradients(wide, (2, 20), (24, 100, 1), (24, 100, 1)))
+    assert [metrics["memory_retries"] for metrics in found.values()] == [0] * 5
+    assert [metrics["recomputed_micro_batches"] for metrics in found.values()] == [0, 0, 0, 1, 0]
+    assert found["small"]["micro_batches"] == found["scores"]["micro_batches"] == 1
+    assert 2 <= found["again"]["micro_batches"] <= 5
+    assert 4 <= int(re.search(r"cp=(\d+)", refusal)[1]) <= 64
+
+
+def refusals(model):
+    with only(330 * MIB), rm.TrainerRank(model, recompute="never") as rank:
+        slot = rank.lora("policy")
+        with pytest.raises(rm.DataError, match="Use recompute='auto'"):
+            slot.forward_backward(rows(1, 1200))
+        with pytest.raises(rm.DataError, match="top_k instead of logits"):
+            slot.forward_backward(rows(1, 400, logits=True), first_logit)
+        return [slot.forward_backward(rows(8, 60, logits=logits), first_logit).metrics for logits in (False, True)]
+
+
+def first_logit(sample, output):
+    return output.logprobs.sum() if output.logits is None else output.logits.square().mean()
+
+
+def test_the_heads_that_are_asked_for_count_and_a_refusal_names_the_setting(fresh, tmp_path):
+    model = save_tiny_model(tmp_path, vocab_size=20_000, intermediate_size=1024, num_hidden_layers=12)
+    without, with_logits = fresh(1).run(refusals, model)[0]
+    assert without["micro_batches"] < with_logits["micro_batches"]
+    assert with_logits["memory_retries"] == 0
+
+
+def hungry(sample, output):
+    """Keeps 256 KiB a token for its backward pass, which no estimate can know."""
+    return -(output.logprobs[:, None] * torch.ones(len(sample.tokens), 1 << 16)).mean(1).sum()
+
+
+def corrected(model):
+    with only(300 * MIB), rm.TrainerRank(model) as rank:
+        slot = rank.lora("policy")
+        slot.forward_backward(rows(20, 20), hungry)
+        return slot.forward_backward(rows(100, 20), hungry).metrics
+
+
+def test_a_measured_peak_corrects_the_estimate_before_anything_runs_out(fresh, tiny_model):
+    metrics = fresh(1).run(corrected, tiny_model())[0]
+    assert metrics["micro_batches"] > 1
+    assert metrics["memory_retries"] == 0
+
+
+def measured(model, train, recompute, count):
+    with rm.TrainerRank(model, recompute=recompute) as rank:
+        slot = rank.lora("policy")
+        slot.forward_backward(rows(2, 20))
+        before = psutil.Process().memory_info().rss
+        (slot.forward_backward if train else slot.evaluate)(rows(count, 100))
+        workload = rank._driver.planner.workload(slot._driver.record.lora, train)
+        sizes = footprint(workload, recompute)
+        estimate = sizes.fixed + sizes.token * 100 * count + head_bytes(workload, rows(count, 100))
+        return (rank.ranks()[0].peak_memory_bytes - before) / estimate
+
+
+@pytest.mark.parametrize(
+    "call", [(True, False, 15), (True, True, 40), (False, False, 40)], ids=["plain", "recomputing", "scoring"]
+)
+def test_the_estimate_is_near_the_peak_of_the_resident_set(fresh, wide, call):
+    """A plan takes 85% of the memory, which leaves room for 1.17."""
+    assert 0.5 < fresh(1).run(measured, wide, *call)[0] < 1.17
+
+
+def too_much():
+    return torch.empty(1 << 50)
+
+
+def failing_once(function, at_call):
+    calls = []
+
+    def failing(*arguments):
+        calls.append(None)
+        if len(calls) == at_call:
+            too_much()
+        return function(*arguments)
+
+    return failing
+
+
+def cross_entropy(sample, output):
+    return -output.logprobs.sum()
+
+
+def interrupted(model, topology, place):
+    """The second of two calls fails on one rank, late, when part of its gradient has been added and even summed."""
+    with rm.TrainerRank(model, topology, max_tokens=70) as rank, pytest.MonkeyPatch.context() as patch:
+        slot, loss = rank.full(), cross_entropy
+        for _ in range(2):
+            slot.forward_backward(rows(2, 20))
+        slot.optim_step(rm.Adam(lr=0))
+        slot.forward_backward(rows(2, 20))
+        if place == "loss":
+            loss = failing_once(cross_entropy, 5)
+        elif place == "backward" and rank.rank == 1:
+            patch.setattr(Bucket, "start_summing", failing_once(Bucket.start_summing, 2))
+        elif place == "layer" and rank.rank == 0:
+            patch.setattr(decoder, "_layer", failing_once(decoder._layer, 4))
+        result = slot.forward_backward(rows(12, 20, 1), loss)
+        return result.metrics["memory_retries"], result.packed_tokens, slot.gradients()
+
+
+@pytest.mark.parametrize(
+    ("topology", "place"),
+    [(Topology(dp=2), "backward"), (Topology(pp=2), "layer"), (Topology(tp=2), "loss"), (Topology(cp=2), "loss")],
+    ids=str,
+)
+def test_wherever_the_ranks_can_agree_they_try_again(world, tiny_model, topology, place):
+    retries, tokens, gradients = world(2).run(interrupted, tiny_model(), topology, place)[0]
+    assert (retries, tokens) == (1, 240)
+    assert_close(gradients, true_gradients(tiny_model(), (2, 20), (12, 20, 1)))
+
+
+def test_a_controller_tries_again_and_gives_up_with_advice_when_one_sample_is_too_much(tiny_model):
+    with rm.Trainer(tiny_model(), topology=Topology(dp=2)) as trainer:
+        slot = trainer.full()
+        slot.forward_backward(rows(2, 20))
+        assert slot.forward_backward(rows(12, 20, 1), failing_once(cross_entropy, 5)).result().metrics["memory_retries"]
+        assert_close(slot.gradients().result(), true_gradients(tiny_model(), (2, 20), (12, 20, 1)))
+        with pytest.raises(rm.StepError, match=r"(?s)ran out of memory .* samples\[\d+\] alone.*allocate"):
+            slot.forward_backward(completions(0), lambda sample, output: torch.empty(1 << 50)).result()
+        slot.zero_grad()
+        assert slot.forward_backward(completions(0)).result().loss > 0
+
+
+def between_collectives(model):
+    with rm.TrainerRank(model, Topology(tp=2)) as rank, pytest.MonkeyPatch.context() as patch:
+        slot = rank.full()
+        patch.setattr(decoder, "_layer", failing_once(decoder._layer, 2))
+        with pytest.raises(MeshOutOfMemory) as failure:
+            slot.forward_backward(rows(3, 20))
+        with pytest.raises(rm.MeshError):
+            slot.zero_grad()
+    return pickle.loads(pickle.dumps(failure.value)).max_tokens
+
+
+def test_between_collectives_it_is_a_mesh_error_that_tells_the_budget(world, tiny_model):
+    assert world(2).run(between_collectives, tiny_model()) == [60, 60]
