@@ -87,7 +87,7 @@ def _as_text(result: text.Report) -> str:
             f"{one['peak_memory_gib']:.1f}",
             text.figure(one["hours"]),
             text.figure(one["gpu_hours"]),
-            f"{one['cost']:,.2f}" if one["cost"] else "-",
+            text.figure(one["cost"]) if one["cost"] else "-",
         ]
         for one in plans
     ]

@@ -86,7 +86,7 @@ def read_question(what: ModelOptions, job: JobOptions, reading: DataOptions, sch
         if (value := getattr(job, name)) is not None and whole_number(flag(name), value, 1) > 1 << 24:
             raise ConfigError(f"{flag(name)} {value} is more than the {1 << 24:,} that can be projected.")
     model, lora = what.resolve()
-    hardware = Catalog(job.hardware).find(job.gpu)
+    hardware = Catalog(job.hardware).only_own(job.gpu)
     if (job.seq_len is None) == (job.data is None):
         raise ConfigError("Give either --seq-len, for sequences of one length, or --data, for a real file.")
     if job.data is None and (unused := given(reading)):

@@ -58,5 +58,6 @@ def error(report: Report) -> str:
 def command(setup: Setup, flags: Sequence[str]) -> str:
     """Words in capitals are for the user to fill in."""
     nodes = math.ceil(setup.topology.ranks / setup.hardware.gpus_per_node)
+    hosts = ["HOST1:PORT", *["..."] * (nodes > 2), f"HOST{nodes}:PORT"]
     words = ["rankmesh", "train", *flags, *["--data", "FILE"] * ("--data" not in flags), "--out", "FOLDER"]
-    return shlex.join(words + ["--hosts", f"HOST1,...,HOST{nodes}" if nodes > 2 else "HOST1,HOST2"] * (nodes > 1))
+    return shlex.join(words + ["--hosts", ",".join(hosts)] * (nodes > 1))

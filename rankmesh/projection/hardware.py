@@ -95,14 +95,21 @@ class Catalog:
             "For another, describe it in a file and pass that as --hardware."
         )
 
+    def only_own(self, name: str | None) -> Hardware:
+        """As `find`, but a file must not be passed over for a built-in device."""
+        if name is not None and self._own and not _named(name, self._own):
+            raise ConfigError(f"The --hardware file has no device {name!r}. {advice(name, self._own)}")
+        return self.find(name)
+
     def _read(self, path: str) -> dict[str, Hardware]:
         document = read_document(path)
         if not isinstance(document, dict) or not document:
             raise ConfigError(f"{path} must hold a JSON object: the keys of one device, or devices by their names.")
         if all(isinstance(entry, dict) for entry in document.values()):
             return {name: self._entry(entry | {"name": name}, f"{path}, {name}") for name, entry in document.items()}
-        only = self._entry({"name": document.get("like") or Path(path).stem} | document, path)
-        return {only.name: only}
+        only = self._entry(document, path)
+        name = only.name or Path(path).stem
+        return {name: msgspec.structs.replace(only, name=name)}
 
     def _entry(self, entry: dict[str, Any], where: str) -> Hardware:
         """It starts from the built-in device that it is `like`, or that has its name."""
@@ -110,7 +117,7 @@ class Catalog:
             key: value for key, value in entry.items() if value is not None or key not in Hardware.__struct_fields__
         }
         like = given.pop("like", None)
-        base = _named(str(like or given["name"]), self._known)
+        base = _named(str(like or given.get("name", "")), self._known)
         if like and not base:
             raise ConfigError(f"{where}: like={like!r} is not a built-in GPU. {advice(str(like), self._known)}")
         inherited = msgspec.to_builtins(base) if base else {}

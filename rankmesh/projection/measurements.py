@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 import msgspec
 import numpy as np
 
+from rankmesh.projection.models import layer_kinds
 from rankmesh.projection.workload import MicroBatch
 from rankmesh.spec.lora import Lora
 from rankmesh.spec.shape import ModelShape
@@ -83,3 +84,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     step_seconds: Amount  # of a step with next to no work: the controller's commands and their answers
     idle_bytes: Amount  # what a rank holds without a model
     collectives: dict[Collective, Curve]  # seconds, by the bytes of the whole tensor
+
+    def __post_init__(self) -> None:
+        if set(self.layers) != set(layer_kinds(self.shape)) or not self.layers:
+            raise ValueError("layers must have a timing for each kind of layer in shape. Run `rankmesh profile` again")

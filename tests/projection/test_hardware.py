@@ -30,11 +30,13 @@ def test_a_file_holds_one_device_or_several_by_name(catalog):
     assert (several.find("B").memory_gib, several.find("H200").memory_gib) == (48, 141)
     with pytest.raises(ConfigError, match="Name a device with --gpu: a, b"):
         several.find(None)
+    with pytest.raises(ConfigError, match="file has no device 'H200'"):
+        several.only_own("H200")
 
 
 def test_a_device_may_differ_from_a_built_in_one_in_a_few_figures(catalog):
     slow = catalog({"like": "H100", "nic_gbit_s_per_gpu": 100}).find(None)
-    assert (slow.nic_gb_s, slow.chip, slow.best_measured_matmul_bf16_tflops) == (12.5, "H100", 794.5)
+    assert (slow.name, slow.nic_gb_s, slow.best_measured_matmul_bf16_tflops) == ("H100-SXM", 12.5, 794.5)
     assert catalog({"H100-SXM": {"bf16_tflops": 756}}).find("H100").best_measured_matmul_bf16_tflops is None
 
 
