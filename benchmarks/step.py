@@ -156,8 +156,8 @@ def parsed_options() -> argparse.Namespace:
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hybrid, long and controller make their own"
     )
-    parser.add_argument("--gsm8k", type=Path, help="JSON Lines with question and answer")
-    parser.add_argument("--conversations", type=Path, help="JSON Lines with task_id and messages, for airline")
+    parser.add_argument("--gsm8k", help="a data file with question and answer")
+    parser.add_argument("--conversations", help="a data file with task_id and messages, for airline")
     parser.add_argument("--repeats", type=positive, help="steps of each, of which the best counts (default: 2 or 3)")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time only rankmesh")
     parser.add_argument("--threads", type=positive, help="(default: the cores)")

@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import rankmesh as rm
+from rankmesh.pipeline.files import read_records
 from rankmesh.trainer_rank.tokenizer import load_tokenizer
 
 OURS = "rankmesh"
@@ -76,16 +77,16 @@ def _random_model(folder: Path, family: str, **sizes: Any) -> str:
     return str(folder / "model")
 
 
-def _rows(path: Path | None, flag: str, *columns: str) -> list[dict[str, Any]]:
+def _rows(path: str | None, flag: str, *columns: str) -> list[dict[str, Any]]:
     if path is None:
         raise Unavailable(f"it needs {flag} FILE")
-    try:
-        rows = [json.loads(line) for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
-    except (OSError, ValueError) as error:
-        raise rm.DataError(f"{flag} {path} cannot be read as JSON Lines: {error}") from None
-    if not rows or not all(isinstance(row, dict) and row.keys() >= set(columns) for row in rows):
-        raise rm.DataError(f"{flag} {path} needs rows that each have {' and '.join(columns)}.")
-    return rows
+    records = list(read_records(path))
+    for record in records:
+        if record.problem or not (isinstance(record.value, dict) and record.value.keys() >= set(columns)):
+            raise rm.DataError(f"{record.where}: {record.problem or 'a row needs ' + ' and '.join(columns)}")
+    if not records:
+        raise rm.DataError(f"{flag} {path} has no rows.")
+    return [record.value for record in records]
 
 
 _BEATS_THE_FLOPS = Aim(

@@ -93,8 +93,10 @@ class Pass:
         if self._workload.train and not any(report.has_gradient for report in reports):
             log.warning("The loss has no gradient for any sample. Does it detach its outputs, or call .item()?")
         batches = self._batches()
-        measured = [report.taken_bytes for report in reports if report.taken_bytes is not None]
-        self._planner.ran(self._workload, self._fit, max(measured, default=None))
+        # Outputs that pile up have their own allowance, and are no error of the estimate.
+        self._planner.ran(
+            self._workload, self._fit, [] if self._returned_bytes else [one.taken_bytes for one in reports]
+        )
         arrays = {index: outputs for report in reports for index, outputs in report.outputs.items()}
         samples = [sample for item in self._items for sample in item.samples]
         metrics = self._metrics | {

@@ -59,18 +59,22 @@ class Planner:
 
         return Limits(allowance(False), allowance(True), self._settings.max_tokens)
 
-    def ran(self, workload: Workload, plan: Fit, taken_bytes: int | None) -> None:
-        """`taken_bytes` is the highest peak that a rank measured."""
-        largest = max((batch for replica in plan.replicas for batch in replica), key=lambda batch: batch.bytes)
-        # The estimate is for a full pipeline. One that had few micro-batches says nothing about that.
-        is_typical = max(map(len, plan.replicas)) >= 2 * workload.topology.pp - 1
-        if taken_bytes and is_typical and max(taken_bytes, largest.bytes) > _TELLING * self.free_bytes:
-            fixed = self._footprint(workload, largest.recompute, 1).fixed  # an excess is put down to the tokens
-            ratios = taken_bytes / largest.bytes, (taken_bytes - fixed) / (largest.bytes - fixed)
-            self._lessons[workload, largest.recompute].scale = max(*ratios, _SCALES[0])
+    def ran(self, workload: Workload, plan: Fit, peaks: Sequence[int | None]) -> None:
+        """`peaks` has what the call took on each rank that could measure it."""
         for recompute in (False, True):
             lessons = self._lessons[workload, recompute]
             lessons.ceiling, lessons.alone = lessons.ceiling * _RECOVERY, lessons.alone * _RECOVERY
+            # Peaks are measured only when they set a record, so one spike would otherwise never be unlearnt.
+            lessons.scale = max(lessons.scale / _RECOVERY, min(lessons.scale, 1))
+        largest = max((batch for replica in plan.replicas for batch in replica), key=lambda batch: batch.bytes)
+        # The estimate is for a full pipeline. One that had few micro-batches says nothing about that.
+        is_typical = max(map(len, plan.replicas)) >= 2 * workload.topology.pp - 1
+        taken_bytes = max(filter(None, peaks), default=0)
+        if taken_bytes and is_typical and max(taken_bytes, largest.bytes) > _TELLING * self.free_bytes:
+            fixed = self._footprint(workload, largest.recompute, 1).fixed  # an excess is put down to the tokens
+            ratios = taken_bytes / largest.bytes, (taken_bytes - fixed) / (largest.bytes - fixed)
+            lessons = self._lessons[workload, largest.recompute]
+            lessons.scale = max(*ratios, _SCALES[0] if all(peaks) else lessons.scale)  # a silent rank may be fuller
 
     def ran_out(self, workload: Workload, batch: MicroBatch) -> bool:
         """Whether a plan can now be made that asks less of the memory."""

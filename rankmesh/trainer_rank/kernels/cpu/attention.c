@@ -68,7 +68,8 @@ static void fetch(const Tile *tile, const float *from, long size, float scale, f
 static void put(const Tile *tile, const float *by_feature, long size, const float *scales, float *by_lane, float *to) {
     transpose(by_feature, size, TILE_WIDTH, by_lane);
     for (long lane = 0; lane < TILE_WIDTH && tile->places[lane] >= 0; lane++)
-        for (long d = 0; d < size; d += LANES) AT(to + tile->places[lane] + d) = AT(by_lane + lane * size + d) * scales[lane];
+        for (long d = 0; d < size; d += LANES)
+            AT(to + tile->places[lane] + d) = AT(by_lane + lane * size + d) * scales[lane];
 }
 
 static void score(const Tile *tile, const Node *node, long key, long count, const float *k, const float *q, long size,
@@ -96,7 +97,8 @@ static void soften(float *scores, long count, float *peaks, float *sums, float *
         fading[v] = exp_of_negative(AT(peaks + v * LANES) - peak[v]);
         AT(peaks + v * LANES) = peak[v], AT(sums + v * LANES) = AT(sums + v * LANES) * fading[v] + sum[v];
     }
-    for (float *row = out; row < out + size * TILE_WIDTH; row += TILE_WIDTH) EACH_VECTOR AT(row + v * LANES) *= fading[v];
+    for (float *row = out; row < out + size * TILE_WIDTH; row += TILE_WIDTH)
+        EACH_VECTOR AT(row + v * LANES) *= fading[v];
 }
 
 static void forward(const Attention *a, long group, long index) {
@@ -107,7 +109,7 @@ static void forward(const Attention *a, long group, long index) {
     Tile tile = tile_at(a, group, index);
     fetch(&tile, a->q, size, a->scale, spare, q);
     memset(out, 0, sizeof out);
-    for (long lane = 0; lane < TILE_WIDTH; lane++) peaks[lane] = -1e30f;  // finite, so that a hidden key less it is too low
+    for (long lane = 0; lane < TILE_WIDTH; lane++) peaks[lane] = -1e30f;  // not -inf, since -inf less that is NaN
     FOR_EACH_BLOCK(a, tile) {
         score(&tile, a->nodes + at, key, count, k, q, size, p);
         soften(p, count, peaks, sums, out, size);
@@ -135,10 +137,12 @@ static void backward(const Attention *a, long group, long index, float *dk, floa
     memset(dq, 0, sizeof dq);
     FOR_EACH_BLOCK(a, tile) {
         score(&tile, a->nodes + at, key, count, k, q, size, p);
-        for (long j = 0; j < count * TILE_WIDTH; j += LANES) AT(p + j) = exp_of_negative(AT(p + j) - AT(lse + j % TILE_WIDTH));
+        for (long j = 0; j < count * TILE_WIDTH; j += LANES)
+            AT(p + j) = exp_of_negative(AT(p + j) - AT(lse + j % TILE_WIDTH));
         multiply(count, size, TILE_WIDTH, p, TILE_WIDTH, 1, grad_by_lane, size, dv + key * size, size, 1);
         multiply(count, TILE_WIDTH, size, v + key * size, size, 1, grad, TILE_WIDTH, ds, TILE_WIDTH, 0);
-        for (long j = 0; j < count * TILE_WIDTH; j += LANES) AT(ds + j) = (AT(ds + j) - AT(means + j % TILE_WIDTH)) * AT(p + j);
+        for (long j = 0; j < count * TILE_WIDTH; j += LANES)
+            AT(ds + j) = (AT(ds + j) - AT(means + j % TILE_WIDTH)) * AT(p + j);
         multiply(size, TILE_WIDTH, count, k + key * size, 1, size, ds, TILE_WIDTH, dq, TILE_WIDTH, 1);
         multiply(count, size, TILE_WIDTH, ds, TILE_WIDTH, 1, q_by_lane, size, dk + key * size, size, 1);
     }

@@ -46,7 +46,8 @@ INLINE void advance(const Delta *d, Token t, const float *before, float *after, 
     const float decay = expf(d->g[t.rate]), *q = d->q + t.key, *k = d->k + t.key;
     vec known[TILE_VECTORS] = {0}, change[TILE_VECTORS], read[TILE_VECTORS] = {0};
     for (long row = 0, size = d->key_size; row < size; row++) EACH_VECTOR known[v] += k[row] * CELL(before);
-    EACH_VECTOR change[v] = (AT(error + v * LANES) = AT(d->v + t.value + v * LANES) - decay * known[v]) * d->beta[t.rate];
+    EACH_VECTOR
+        change[v] = (AT(error + v * LANES) = AT(d->v + t.value + v * LANES) - decay * known[v]) * d->beta[t.rate];
     for (long row = 0, size = d->key_size; row < size; row++) {
         const float query = q[row], key = k[row];
         EACH_VECTOR read[v] += query * (CELL(after) = decay * CELL(before) + key * change[v]);
@@ -58,7 +59,8 @@ static void forward(const Delta *d, Strip s) {
     float state[d->key_size * TILE_WIDTH] ALIGNED, error[TILE_WIDTH];
     move_state(d, s, state, 0);
     for (long first = d->edges[s.sequence], token = first; token < d->edges[s.sequence + 1]; token++) {
-        if (d->kept && (token - first) % SPAN == 0) memcpy(kept_state(d, s, (token - first) / SPAN), state, sizeof state);
+        if (d->kept && (token - first) % SPAN == 0)
+            memcpy(kept_state(d, s, (token - first) / SPAN), state, sizeof state);
         Token t = token_at(d, s, token);
         advance(d, t, state, state, error, d->out + t.value);
     }
@@ -77,7 +79,8 @@ static void add_totals(const float *parts, long count, float *to) {
 }
 
 // Takes `dstate` from after a token to before it.
-static void retreat(const Delta *d, Token t, const float *before, const float *after, const float *error, float *dstate) {
+static void retreat(const Delta *d, Token t, const float *before, const float *after, const float *error,
+                    float *dstate) {
     const long size = d->key_size;
     const float decay = expf(d->g[t.rate]), beta = d->beta[t.rate], *q = d->q + t.key, *k = d->k + t.key;
     float dq[size * LANES] ALIGNED, dk[size * LANES] ALIGNED;
@@ -118,12 +121,13 @@ static void backward(const Delta *d, Strip s) {
         const long start = first + span * SPAN, count = least(length - span * SPAN, SPAN);
         memcpy(states[0], kept_state(d, s, span), sizeof dstate);
         for (long i = 0; i < count; i++) advance(d, token_at(d, s, start + i), states[i], states[i + 1], errors[i], 0);
-        for (long i = count - 1; i >= 0; i--) retreat(d, token_at(d, s, start + i), states[i], states[i + 1], errors[i], dstate);
+        for (long i = count - 1; i >= 0; i--)
+            retreat(d, token_at(d, s, start + i), states[i], states[i + 1], errors[i], dstate);
     }
     move_state(d, s, dstate, 1);
 }
 
-// A task has all strips that add to one key head's gradients. A gradient that only decays would turn denormal, and slow.
+// A task has all strips that add to one key head's gradients. One that only decays would turn denormal, and slow.
 void gated_delta(const Delta *d, long is_backward, long threads) {
     const long ratio = d->heads / d->key_heads;
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (d->edges[d->sequences] > SPAN)

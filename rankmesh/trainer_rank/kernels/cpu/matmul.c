@@ -33,22 +33,16 @@ INLINE void tile(int rows, int vectors, long columns, long depth, const float *a
     if (is_ragged) place_ragged(ragged[0], rows, columns, c, c_row, adds);
 }
 
-#define STRIP(VECTORS)                                                                                             \
-    for (long row = 0, height; row < rows; row += height) {                                                        \
-        height = rows - row >= TILE_ROWS ? TILE_ROWS : rows - row >= 4 ? 4 : rows - row >= 2 ? 2 : 1;              \
-        const float *from = a + row * a_row;                                                                       \
-        float *to = c + row * c_row;                                                                               \
-        if (height == TILE_ROWS) tile(TILE_ROWS, VECTORS, width, depth, from, a_row, a_step, b, b_step, to, c_row, adds); \
-        else if (height == 4) tile(4, VECTORS, width, depth, from, a_row, a_step, b, b_step, to, c_row, adds);     \
-        else if (height == 2) tile(2, VECTORS, width, depth, from, a_row, a_step, b, b_step, to, c_row, adds);     \
-        else tile(1, VECTORS, width, depth, from, a_row, a_step, b, b_step, to, c_row, adds);                      \
-    }
+#define TILES(ROWS, VECTORS)                \
+    for (; rows - row >= ROWS; row += ROWS) \
+        tile(ROWS, VECTORS, width, depth, a + row * a_row, a_row, a_step, b, b_step, c + row * c_row, c_row, adds);
+#define STRIP(VECTORS) { TILES(TILE_ROWS, VECTORS) TILES(4, VECTORS) TILES(2, VECTORS) TILES(1, VECTORS) }
 
 void multiply(long rows, long columns, long depth, const float *a, long a_row, long a_step, const float *b, long b_step,
               float *c, long c_row, int adds) {
     for (long width; columns > 0; columns -= width, b += width, c += width) {
         width = least(columns, TILE_WIDTH);
-        long vectors = pieces(width, LANES);
+        long vectors = pieces(width, LANES), row = 0;
         if (vectors == TILE_VECTORS) STRIP(TILE_VECTORS)
         else if (vectors == 1) STRIP(1)
         else if (TILE_VECTORS > 2 && vectors == 2) STRIP(2)
@@ -71,7 +65,8 @@ static void pack(const float *b, long b_step, long b_column, long depth, long co
         for (long column = 0; column < columns; column += LANES)
             for (long step = 0; step < packed; step += LANES) {
                 const float *square = b + column * b_column + step;
-                UNROLLED for (int next = LANES; next < 2 * LANES; next++) __builtin_prefetch(square + next * b_column, 0, 2);
+                UNROLLED for (int next = LANES; next < 2 * LANES; next++)
+                    __builtin_prefetch(square + next * b_column, 0, 2);
                 transpose_square(square, b_column, PLACE(step, column), TILE_WIDTH);
             }
     }

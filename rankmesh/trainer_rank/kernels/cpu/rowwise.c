@@ -5,7 +5,8 @@ enum { WORTH_A_THREAD = 1 << 15 };
 #define FOR_EACH_ROW                                                                 \
     _Pragma("omp parallel for num_threads(threads) if (rows * width > WORTH_A_THREAD)") \
     for (long row = 0; row < rows; row++)
-#define ALONG(width) for (long column = 0, at = row * (width), left = (width); left > 0; column += LANES, at += LANES, left -= LANES)
+#define ALONG(width) \
+    for (long column = 0, at = row * (width), left = (width); left > 0; column += LANES, at += LANES, left -= LANES)
 
 // `factors` gets 1 over each row's root mean square.
 void norm_forward(long rows, long width, const float *x, const float *weight, const float *eps, float *out,
@@ -24,7 +25,9 @@ void norm_backward(long rows, long width, const float *x, const float *weight, c
         vec products = {0};
         ALONG(width) products += load(grad + at, left) * load(weight + column, left) * load(x + at, left);
         float factor = factors[row], mean = total(products) * factor * factor / width;
-        ALONG(width) store(dx + at, (load(grad + at, left) * load(weight + column, left) - load(x + at, left) * mean) * factor, left);
+        ALONG(width)
+            store(dx + at, (load(grad + at, left) * load(weight + column, left) - load(x + at, left) * mean) * factor,
+                  left);
     }
 }
 
@@ -55,7 +58,8 @@ void rotate(long rows, long width, long size, long turned, long sign, const floa
     const long half = turned / 2;
     FOR_EACH_ROW for (long head = row * width; head < (row + 1) * width; head += size) {
         for (long d = 0, left = half; left > 0; d += LANES, left -= LANES) {
-            vec cosine = load(cosines + row * turned + d, left), sine = load(sines + row * turned + half + d, left) * (float)sign;
+            vec cosine = load(cosines + row * turned + d, left);
+            vec sine = load(sines + row * turned + half + d, left) * (float)sign;
             vec a = load(x + head + d, left), b = load(x + head + half + d, left);
             store(out + head + d, a * cosine - b * sine, left);
             store(out + head + half + d, b * cosine + a * sine, left);

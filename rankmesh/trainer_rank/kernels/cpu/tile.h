@@ -49,14 +49,15 @@ INLINE float total(vec values) {
     return sum;
 }
 
-// e to the x within two units in the last place, for x <= 0. NaN stays NaN. Below -60 it is exactly 0, since products
+// e to the x by its series, to about 1e-7, for x <= 0. NaN stays NaN. Below -60 it is exactly 0, since products
 // with anything smaller would be denormal, which some processors take a hundred cycles over.
 INLINE vec exp_of_negative(vec x) {
     const float rounder = 0x1.8p23f;  // a sum with it has the nearest integer in its low bits
     vec shifted = x * 1.44269504f + rounder, whole = shifted - rounder;
     vec rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;
     vec series = all(1.0f / 5040) * rest + 1.0f / 720;
-    series = (((((series * rest + 1.0f / 120) * rest + 1.0f / 24) * rest + 1.0f / 6) * rest + 0.5f) * rest + 1) * rest + 1;
+    series = ((series * rest + 1.0f / 120) * rest + 1.0f / 24) * rest + 1.0f / 6;
+    series = ((series * rest + 0.5f) * rest + 1) * rest + 1;
     return choose(x < -60.0f, all(0), series * (vec)(((ivec)shifted + 127) << 23));
 }
 
