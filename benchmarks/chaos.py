@@ -77,7 +77,12 @@ class Chaos:
             worker.crash()
         if kind == "preemption":
             worker.process.terminate()
-        self.run.expect(REACTION, when, 120)
+        # A fault that meets a planned move may strike ranks that were about to end. It is then struck again.
+        move = "^Continuing" if kind == "preemption" else "^Training again"
+        _, reaction = self.run.expect(f"^Restarting|^No host is left|{move}", when, 120)
+        if reaction.startswith("Training again") and kind in ("kill", "freeze"):
+            return self.strike(kind, "step")
+        self.run.expect(REACTION if kind == "preemption" else "^Restarting|^No host is left", when, 120)
         report = self.run.find(REPORT, when)
         fault = {"kind": kind, "moment": moment, "struck": when, "detected": report and report[0] - when}
         fault["named"] = bool(report) and any(self.workers[host].address in report[1] for host in hosts[:2])

@@ -74,6 +74,15 @@ def test_a_cut_blames_the_host_that_lacks_the_most_links():
     assert judge.cut([("a:1", "b:1"), ("b:1", "a:1")]).host == "b:1"
 
 
+def test_a_host_that_the_controller_does_not_hear_either_is_lost():
+    judge = Judge(HOSTS, 300)
+    judge.hear("b:1", Beat())
+    assert judge.cut([("a:1", "b:1")]).kind == "cut"
+    for _ in range(8):
+        judge.tick()
+    assert judge.cut([("a:1", "b:1")]).kind == "lost"
+
+
 def test_what_ranks_say_alike_is_shown_once_and_repeats_are_counted():
     logs = RankLogs(HOSTS)
     warning = "x.py:1: Warning: careful\n  warn()\n"

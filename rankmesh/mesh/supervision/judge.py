@@ -25,6 +25,7 @@ class Judge:
         self.logs = RankLogs(host_of_rank)
         self._hosts, self._stall_seconds = host_of_rank, stall_seconds
         self._pulses: dict[int, Pulse] = {}
+        self._silent_seconds: dict[str, float] = {}  # by host
         self._commands = 0
         self._unanswered: set[int] = set()
         self._seconds_without_news = 0.0
@@ -41,6 +42,7 @@ class Judge:
 
     def hear(self, host: str, beat: Beat) -> Fault | None:
         self.logs.add(beat.output)
+        self._silent_seconds[host] = 0.0
         self._pulses |= {pulse.rank: pulse for pulse in beat.pulses}
         # When the process that started the ranks dies, they die with it.
         troubles = sorted(beat.troubles, key=lambda trouble: trouble.rank is not None)
@@ -56,6 +58,7 @@ class Judge:
     def tick(self) -> Fault | None:
         running = self._running()
         self.command_seconds = self.command_seconds + TICK_SECONDS if self._unanswered else 0.0
+        self._silent_seconds = {host: seconds + TICK_SECONDS for host, seconds in self._silent_seconds.items()}
         working = any(pulse.quiet_seconds == 0 for pulse in running)
         self._seconds_without_news = 0.0 if working else self._seconds_without_news + TICK_SECONDS
         longer = "If that can be right, raise stall_seconds."
@@ -78,6 +81,8 @@ class Judge:
     def cut(self, links: Sequence[tuple[str, str]]) -> Fault:
         """`links` are the pairs of hosts of which the first cannot reach the second."""
         host = worst_connected(links, list(dict.fromkeys(self._hosts)))
+        if self._silent_seconds.get(host, 0.0) >= SUSPECT_SECONDS:
+            return self.lost(host, "neither the controller nor the other hosts can reach it")
         others = sorted({other for link in links if host in link for other in link} - {host})
         text = f"The link between {host} and {', '.join(others)} is cut, which cuts off {self._ranks_of(host)}."
         return self._blame_host("cut", host, text)
