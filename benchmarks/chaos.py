@@ -40,17 +40,18 @@ class Chaos:
     def active(self) -> list[int]:
         return [host for host, worker in enumerate(self.workers) if worker.ranks()]
 
-    def await_moment(self, moment: str, hosts_needed: int) -> None:
+    def await_moment(self, moment: str) -> None:
         if moment == "restart":
-            wait_until(lambda: len(self.active()) >= hosts_needed, 120, "the start of ranks")
+            wait_until(self.active, 120, "the start of ranks")
             return time.sleep(self.rng.uniform(0, 1.5))
-        while True:  # until a save has made progress, and the ranks are not about to move
-            saved, _ = self.run.expect("^Saved", time.monotonic())
-            time.sleep(self.rng.uniform(0.1, 0.3))
-            if moment == "save":
-                self.await_save()
-            if len(self.active()) >= hosts_needed and not self.run.find(REACTION + "|^A host is back", saved):
-                return None
+        wait_until(self.trains_on_all_hosts, 300, "the return of every host")
+        self.run.expect("^Saved", time.monotonic())
+        time.sleep(self.rng.uniform(0.1, 0.3))
+        return self.await_save() if moment == "save" else None
+
+    def trains_on_all_hosts(self) -> bool:
+        plans = [(when, line) for when, line in self.run.lines if line.startswith(("Restarting", "Continuing"))]
+        return not plans or ("dp=3" in plans[-1][1] and bool(self.run.find("^Training again", plans[-1][0])))
 
     def await_save(self) -> None:
         store, deadline = open_store(OUT), time.monotonic() + 30
@@ -61,8 +62,8 @@ class Chaos:
                 return
 
     def strike(self, kind: str, moment: str) -> dict:
-        self.await_moment(moment, 2 if kind == "cut link" and moment != "restart" else 1)
-        hosts = self.active() or [0]
+        self.await_moment(moment)
+        hosts = wait_until(self.active)
         self.rng.shuffle(hosts)
         kind = "partition" if kind == "cut link" and len(hosts) < 2 else kind
         worker, when = self.workers[hosts[0]], time.monotonic()
@@ -77,12 +78,7 @@ class Chaos:
             worker.crash()
         if kind == "preemption":
             worker.process.terminate()
-        # A fault that meets a planned move may strike ranks that were about to end. It is then struck again.
-        move = "^Continuing" if kind == "preemption" else "^Training again"
-        _, reaction = self.run.expect(f"^Restarting|^No host is left|{move}", when, 120)
-        if reaction.startswith("Training again") and kind in ("kill", "freeze"):
-            return self.strike(kind, "step")
-        self.run.expect(REACTION if kind == "preemption" else "^Restarting|^No host is left", when, 120)
+        self.run.expect(REACTION, when, 120)
         report = self.run.find(REPORT, when)
         fault = {"kind": kind, "moment": moment, "struck": when, "detected": report and report[0] - when}
         fault["named"] = bool(report) and any(self.workers[host].address in report[1] for host in hosts[:2])
