@@ -27,7 +27,7 @@ class Trainer:
     topology: by default one data-parallel rank a GPU, or one CPU rank a host.
     hosts: each "host:port" where `rankmesh worker` listens; by default, this machine.
     devices: "cpu", or the GPU numbers to use on each host.
-    dtype: "auto" (bfloat16 on a GPU, float32 on a CPU), "float32" or "bfloat16".
+    dtype: "auto" (bfloat16 on a GPU, float32 on a CPU), "float32", "bfloat16" or "fp8".
     max_tokens: the packed tokens in a micro-batch; by default, chosen from the memory.
     recompute: "auto", "always" or "never" run each layer again in the backward pass, to save memory.
     chat_template: the text of a template to use in place of the model's, and to keep with checkpoints and exports.
