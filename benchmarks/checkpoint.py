@@ -147,6 +147,7 @@ def measure(folder: Path, gib: float, repeats: int) -> dict[str, Any]:
         started = time.perf_counter()
         yield
         seconds[name].append(time.perf_counter() - started)
+        print(f"{name}: {seconds[name][-1]:.3f} s", file=sys.stderr)
 
     shapes, out, read = make_model(folder / "model", gib), folder / "out", []
     with ExitStack() as stack:
