@@ -8,9 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rankmesh.checkpoint.reader import Checkpoint
+    from rankmesh.mesh.sampler import LocalSampler
     from rankmesh.mesh.slot import Slot
     from rankmesh.mesh.trainer import Trainer
     from rankmesh.pipeline.chat import chat_samples
+    from rankmesh.pipeline.rl.trainer import PipelineTrainer
+    from rankmesh.sampling.completion import Completion, Trajectory
+    from rankmesh.sampling.policy import Policy
+    from rankmesh.sampling.vllm import VllmSampler
     from rankmesh.spec.adam import Adam
     from rankmesh.spec.errors import (
         CheckpointError,
@@ -34,12 +39,16 @@ __all__ = [
     "CheckpointError",
     "CheckpointInfo",
     "CheckpointNotFound",
+    "Completion",
     "ConfigError",
     "DataError",
     "Error",
+    "LocalSampler",
     "MeshError",
     "OptimResult",
     "Output",
+    "PipelineTrainer",
+    "Policy",
     "RankInfo",
     "Sample",
     "Slot",
@@ -48,14 +57,21 @@ __all__ = [
     "Topology",
     "Trainer",
     "TrainerRank",
+    "Trajectory",
+    "VllmSampler",
     "chat_samples",
 ]
 
 _MODULES = {
     "checkpoint.reader": ["Checkpoint"],
+    "mesh.sampler": ["LocalSampler"],
     "mesh.slot": ["Slot"],
     "mesh.trainer": ["Trainer"],
     "pipeline.chat": ["chat_samples"],
+    "pipeline.rl.trainer": ["PipelineTrainer"],
+    "sampling.completion": ["Completion", "Trajectory"],
+    "sampling.policy": ["Policy"],
+    "sampling.vllm": ["VllmSampler"],
     "spec.adam": ["Adam"],
     "spec.errors": [name for name in __all__ if name.endswith(("Error", "NotFound"))],
     "spec.results": ["CheckpointInfo", "OptimResult", "Output", "RankInfo", "StepResult"],

@@ -99,3 +99,14 @@ def test_the_benchmark_agrees_with_its_peers_and_counts_the_flops(model, tmp_pat
     )
     ours = report["20x3x5"]["runs"]["rankmesh"]
     assert (ours["useful_gflop"], ours["token_ratio"]) == pytest.approx((flops / 1e9, 75 / 35))
+
+
+def test_a_loop_of_ones_own_samples_from_each_new_version(model):
+    assert re.findall(r"version (\d+)", run("examples/rl_own_loop.py", model, 3)) == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize(("example", "words"), [("single_turn", "Held-out"), ("tool_agent", "hopeless after 0 steps")])
+def test_a_random_model_finds_no_reward_in_the_pipelines_examples(model, tmp_path, request, example, words):
+    if not request.config.getoption("--whole-matrix"):
+        pytest.skip("scripts/matrix runs it")
+    assert words in run(f"examples/rl_{example}.py", model, tmp_path, 2)

@@ -22,6 +22,9 @@ SIGNATURES = {
     "Slot.optim_step": "self, adam, *, grad_scale=1.0",
     "Slot.save": "self, url, extra=None",
     "Slot.export": "self, url, merge=False",
+    "Slot.policy": "self, sampler=None",
+    "Policy.sample": "self, prompt, n=1, max_tokens=256, temperature=1.0, *, top_p=1.0, stop=None, stop_tokens=None, "
+    "seed=None, tools=None, template_kwargs=None",
     "Slot.snapshot": "self, name",
     "Checkpoint.open": "url",
     "Checkpoint.ls": "url, *, depth=None",

@@ -30,6 +30,7 @@ class Session:
             self.calls.mark_read(self.mesh.fault)
         self.driver.ended = "The ranks were restarted, which ended their slots. Get new ones from trainer.load()."
         self.mesh.close()
+        self.driver.close_policies()
         self._start(cluster)
 
     def close(self, interrupted: bool = False) -> BaseException | None:
@@ -47,6 +48,7 @@ class Session:
                 return self.calls.close()
             finally:  # also on Ctrl-C during the wait
                 self.mesh.close()
+                self.driver.close_policies()
                 atexit.unregister(self.close)
 
     def close_soon(self) -> None:

@@ -4,7 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from rankmesh.mesh import serving
 from rankmesh.mesh.calls import Call, CallQueue
+from rankmesh.sampling.policy import Policy
+from rankmesh.sampling.protocol import Sampler
 from rankmesh.spec.adam import Adam
 from rankmesh.spec.losses import CustomLoss
 from rankmesh.spec.results import CheckpointInfo, OptimResult, StepResult
@@ -76,6 +79,13 @@ class Slot(SlotAttributes):
     def export(self, url: Url, merge: bool = False) -> Call[str]:
         """Write a PEFT adapter or, for a full slot or with `merge`, a Hugging Face model. The result is its URL."""
         return self._calls.submit(self._driver.export(url, merge))
+
+    def policy(self, sampler: Sampler | None = None) -> Call[Policy]:
+        """Generates text. Each request gets the weights after every `optim_step` that was called before it.
+
+        For a policy that stays at the present weights, take that of a `snapshot`. `close()` it to end its sampler.
+        """
+        return serving.open_policy(self, sampler)
 
     def snapshot(self, name: str) -> Call["Slot"]:
         """A forward-only slot, frozen at the present weights."""

@@ -56,6 +56,11 @@ class MetricsFile:
             except CheckpointError as error:
                 log.warning("%s was not updated, and will be tried again: %s", METRICS, error)
 
+    def amend(self, step: int, values: Metrics) -> None:
+        """For what is measured after its step's line was written."""
+        next(row for row in reversed(self.rows) if row["step"] == step).update(values)
+        self._replace()
+
     def sync(self) -> None:
         if self._store.is_local:
             self._append([], durable=True)

@@ -17,9 +17,9 @@ class Pruner:
         self._url, self._retention, self._say = run_url, retention, say
         self._thread = ThreadPoolExecutor(1, "rankmesh-prune")
 
-    def prune(self) -> None:
-        if self._retention:
-            self._thread.submit(self._prune, self._retention)
+    def prune(self, retention: Retention | None = None) -> None:
+        if retention := retention or self._retention:
+            self._thread.submit(self._prune, retention)
 
     def close(self) -> None:
         self._thread.shutdown()

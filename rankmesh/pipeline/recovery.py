@@ -47,7 +47,7 @@ class Recovery:
         say: Callable[[str], None],
     ) -> None:
         self._cluster, self._options, self._stop, self._say = cluster, options, stop, say
-        self._least_tokens, self._max_tokens = least_tokens, cluster.settings.max_tokens
+        self.least_tokens, self._max_tokens = least_tokens, cluster.settings.max_tokens
         # A CPU host keeps to its share, which is all that is known to fit in its memory.
         most = max(share.ranks for share in cluster.layout.shares)
         self._room = {host: gpus or most for host, gpus in cluster.gpus.items()}
@@ -122,8 +122,8 @@ class Recovery:
 
     def _shrink(self, too_many: int, certain: MeshError | None) -> None:
         """The kernel's killer may have had another cause, so only a failed allocation can end the run here."""
-        if too_many > self._least_tokens:
-            self._max_tokens = max(too_many // 2, self._least_tokens)
+        if too_many > self.least_tokens:
+            self._max_tokens = max(too_many // 2, self.least_tokens)
         elif certain:
             cure = "Use more --cp, or a lower --max-length with --truncate."
             raise self._giving_up(f"the longest sample alone does not fit in memory. {cure}\n{described(certain)}")

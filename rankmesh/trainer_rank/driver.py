@@ -6,7 +6,7 @@ Methods check their arguments at once and return a Job. The caller runs the jobs
 import itertools
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -59,6 +59,7 @@ class Driver:
         self.settings, self.ranks = settings, ranks
         self.ended: str | None = None  # why no more calls are taken
         self.numbers = itertools.count()
+        self.policies: list[Callable[[], None]] = []  # the `close` of each
         self._slots: list[SlotRecord] = []
         self._has_base = False
         most_bytes = min(ranks.call(Engine.most_bytes, ranks.local_ranks))
@@ -125,6 +126,10 @@ class Driver:
     def check_open(self) -> None:
         if self.ended:
             raise ConfigError(self.ended)
+
+    def close_policies(self) -> None:
+        while self.policies:
+            self.policies.pop()()
 
     def ensure_base(self) -> None:
         if not self._has_base:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rankmesh.checkpoint.manifest import checked_extra
 from rankmesh.checkpoint.urls import resolve_url
+from rankmesh.sampling.protocol import Sampler
 from rankmesh.spec.adam import Adam
 from rankmesh.spec.errors import CheckpointError, ConfigError, Error, StepError
 from rankmesh.spec.losses import CustomLoss, NamedLoss, checked_loss
@@ -123,6 +124,13 @@ class SlotDriver:
         self._check_open()
         destination = resolve_url(url)
         return lambda: transfer.export(self._driver, self.record, destination, merge)
+
+    def policy(self, sampler: Sampler | None) -> Driver:
+        """Checks the call, and returns what `generation/serving.py` needs besides the record."""
+        self._check_open()
+        if sampler is not None and (not isinstance(sampler, Sampler) or isinstance(sampler, type)):
+            raise ConfigError(f"sampler must be an rm.LocalSampler() or an rm.VllmSampler(...), not {sampler!r:.80}.")
+        return self._driver
 
     def snapshot(self, name: str) -> Job["SlotDriver"]:
         self._check_open()

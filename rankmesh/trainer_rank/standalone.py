@@ -9,6 +9,8 @@ from typing import Any, Self
 import torch.distributed as dist
 from torch import Tensor
 
+from rankmesh.sampling.policy import Policy
+from rankmesh.sampling.protocol import Sampler
 from rankmesh.spec.adam import Adam
 from rankmesh.spec.errors import ConfigError
 from rankmesh.spec.losses import CustomLoss
@@ -16,6 +18,7 @@ from rankmesh.spec.results import CheckpointInfo, OptimResult, RankInfo, StepRes
 from rankmesh.spec.topology import Topology
 from rankmesh.trainer_rank.driver import Driver, SlotRecord
 from rankmesh.trainer_rank.engine import Engine, rank_device
+from rankmesh.trainer_rank.generation.serving import rank_policy
 from rankmesh.trainer_rank.peers import Peers
 from rankmesh.trainer_rank.ranks import Job
 from rankmesh.trainer_rank.settings import Devices, resolve_settings
@@ -57,6 +60,9 @@ class RankSlot(SlotAttributes):
 
     def export(self, url: Url, merge: bool = False) -> str:
         return self._driver.export(url, merge)()
+
+    def policy(self, sampler: Sampler | None = None) -> Policy:
+        return rank_policy(self._driver, lambda: self.step, sampler)
 
     def snapshot(self, name: str) -> "RankSlot":
         return RankSlot(self._driver.snapshot(name)())
@@ -135,6 +141,7 @@ class TrainerRank:
     def close(self) -> None:
         if not self._driver.ended:
             self._driver.ended = "This TrainerRank is closed."
+            self._driver.close_policies()
             self._peers.close()
 
     def __enter__(self) -> Self:

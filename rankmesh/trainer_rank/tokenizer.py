@@ -6,10 +6,14 @@ from rankmesh.spec.errors import ConfigError
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
+def has_tokenizer(path: str) -> bool:
+    return any(Path(path, file).exists() for file in _FILES)
+
+
 def load_tokenizer(path: str, chat_template: str | None) -> Any:
     """The tokenizer in a model's folder, with `chat_template` in place of its own if one is given."""
     # Without this check, transformers makes up an empty tokenizer.
-    if not any(Path(path, file).exists() for file in _FILES):
+    if not has_tokenizer(path):
         raise ConfigError(f"{path} has no tokenizer: none of {', '.join(_FILES)} is there.")
     from transformers import AutoTokenizer  # takes seconds, which programs that bring token ids need not pay
 

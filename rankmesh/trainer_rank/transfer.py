@@ -34,7 +34,7 @@ def whole_tensors(driver: Driver, slot: SlotRecord, reader: Reader) -> Job[dict[
         raise ConfigError(f"The tensors of {slot.name!r} take {size / 2**30:,.0f} GiB, too much to hold. Use export().")
 
     def job() -> dict[str, torch.Tensor]:
-        arrays = unstacked(_gather(driver, slot, reader, list(shapes)))
+        arrays = unstacked(gather(driver, slot, reader, list(shapes)))
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     return job
@@ -81,7 +81,7 @@ def capture(driver: Driver, slot: SlotRecord, url: str, extra: dict[str, Any]) -
 def export(driver: Driver, slot: SlotRecord, url: str, merge: bool) -> str:
     """Only the leader writes, and it holds one file of a whole model at a time."""
     ranks, folder, lora = driver.ranks, driver.settings.folder, slot.lora
-    adapter = _gather(driver, slot, Engine.weights, list(lora.tensors(folder.shape))) if lora else {}
+    adapter = gather(driver, slot, Engine.weights, list(lora.tensors(folder.shape))) if lora else {}
     if lora and not merge:
         return ranks.lead(partial(export_adapter, url, slot.base, lora, adapter, folder.is_multimodal()))
     if slot.needs_base:
@@ -96,11 +96,11 @@ def export(driver: Driver, slot: SlotRecord, url: str, merge: bool) -> str:
         writers[0].write(index, merged(folder, lora, adapter, names) if lora else tensors)
 
     for index, names in enumerate(ranks.lead(begin)):
-        ranks.lead(partial(write, index, names, {} if lora else _gather(driver, slot, Engine.weights, names)))
+        ranks.lead(partial(write, index, names, {} if lora else gather(driver, slot, Engine.weights, names)))
     return ranks.lead(lambda: writers[0].finish())
 
 
-def _gather(driver: Driver, slot: SlotRecord, reader: Reader, names: Sequence[str]) -> dict[str, np.ndarray]:
+def gather(driver: Driver, slot: SlotRecord, reader: Reader, names: Sequence[str]) -> dict[str, np.ndarray]:
     folder = driver.settings.folder
     shapes = trainable_tensors(folder.shape, slot.lora)
     if slot.number is None:

@@ -1,0 +1,60 @@
+"""For a loop that trains a slot which its caller made, and goes on using afterwards."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, cast
+
+from rankmesh.checkpoint.manifest import BaseModel, checked_extra
+from rankmesh.mesh.calls import Call
+from rankmesh.mesh.cluster import Cluster
+from rankmesh.mesh.slot import Slot
+from rankmesh.mesh.trainer import Trainer
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.lora import Lora
+from rankmesh.spec.results import CheckpointInfo
+from rankmesh.spec.topology import Topology
+from rankmesh.trainer_rank import transfer
+
+HeldSave = Callable[[Mapping[str, Any]], Call[CheckpointInfo]]
+
+
+class Borrowed:
+    def __init__(self, slot: Slot) -> None:
+        self.slot, self.trainer = slot, cast(Trainer, slot._trainer)
+        self._record = slot._driver.record
+        self.is_trainable, self.is_base = self._record.trainable, self._record.number is None
+        self.lora: Lora | None = self._record.lora
+        self.base: BaseModel = self._record.base
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.trainer._session.cluster
+
+    def check_ready(self) -> None:
+        self.slot._driver.policy(None)
+        self.slot._calls.drain()
+        if self.slot._driver.record.has_gradients:
+            raise ConfigError(f"{self.slot.name!r} has pending gradients. Call optim_step() or zero_grad() first.")
+
+    def reload(self, url: str | None) -> None:
+        """Make the caller's object stand for that checkpoint or, without one, for the new ranks' base model."""
+        if closing := self.slot.close().exception():
+            raise closing
+        name = self.slot.name
+        new = self.trainer.load(url, name, trainable=self.is_trainable) if url else self.trainer.base
+        self.slot._driver, self.slot._rewind = new._driver, None
+
+    def restart(self, topology: Topology, hosts: list[str] | None, max_tokens: int | None) -> None:
+        self.trainer._options["max_tokens"] = max_tokens
+        self.trainer.restart(topology, hosts)
+
+    def hold_save(self, url: str) -> HeldSave:
+        """Copy the state in its turn. It is written when the result is called, with the `extra` known by then."""
+        calls, extra = self.slot._calls, dict[str, Any]()
+        copied = calls.submit(partial(transfer.capture, self.trainer._driver, self.slot._driver.record, url, extra))
+
+        def commit(values: Mapping[str, Any]) -> Call[CheckpointInfo]:
+            extra.update(checked_extra(values))
+            return calls.submit_save(copied.result)
+
+        return commit

@@ -1,0 +1,46 @@
+"""The built-in sampler's process: a supervised mesh of one rank, which ends with its controller."""
+
+import os
+
+import torch
+
+from rankmesh.mesh.layout import Layout
+from rankmesh.mesh.process_mesh import ProcessMesh
+from rankmesh.sampling.batching import BatchingSampler
+from rankmesh.sampling.protocol import Served
+from rankmesh.spec.options import whole_number
+from rankmesh.trainer_rank import machine
+from rankmesh.trainer_rank.generation.generator import Generator, GeneratorSettings
+from rankmesh.trainer_rank.generation.serving import MAX_SEQUENCES
+from rankmesh.trainer_rank.settings import usable_gpus
+
+
+class LocalSampler(BatchingSampler):
+    """Samples in a process of its own on the controller's machine, with the whole model on one device.
+
+    device: "cpu" or a GPU's number. Beside a trainer on GPUs, by default one that it leaves free, or else its last.
+    threads: by default half of the cores, which leaves the rest to the ranks and the rollouts.
+    max_sequences: how many are generated at once, which bounds the cache.
+    folder: where versions are written; by default, the temporary folder.
+    """
+
+    def __init__(
+        self,
+        *,
+        device: str | int | None = None,
+        threads: int | None = None,
+        max_sequences: int = MAX_SEQUENCES,
+        folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._gpus = None if device is None else usable_gpus(device if isinstance(device, str) else [device])
+        self._threads = max(machine.cores() // 2, 1) if threads is None else whole_number("threads", threads, 1)
+        self._max_sequences = whole_number("max_sequences", max_sequences, 1)
+        self.folder = None if folder is None else os.path.expanduser(folder)
+
+    def _launch(self, model: Served) -> ProcessMesh:
+        gpus = self._gpus
+        if gpus is None:
+            present = range(torch.cuda.device_count() if model.on_gpus else 0)
+            gpus = tuple(gpu for gpu in present if gpu not in model.busy_gpus) or model.busy_gpus
+        settings = GeneratorSettings(model, self._max_sequences, self._threads)
+        return ProcessMesh(Layout.here(1), [gpus[-1] if gpus else None], Generator, [settings])

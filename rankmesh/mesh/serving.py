@@ -1,0 +1,52 @@
+"""A slot's side of sampling: its weights on their way to a sampler."""
+
+import threading
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from rankmesh.mesh.calls import Call
+from rankmesh.mesh.sampler import LocalSampler
+from rankmesh.sampling.policy import Policy, following
+from rankmesh.sampling.protocol import Sampler
+from rankmesh.sampling.publisher import Publisher, Write
+from rankmesh.sampling.text import Text
+from rankmesh.spec.errors import ConfigError
+from rankmesh.trainer_rank.generation import serving
+
+if TYPE_CHECKING:
+    from rankmesh.mesh.slot import Slot
+
+
+def open_publisher(slot: "Slot", sampler: Sampler | None) -> tuple[Publisher, Text]:
+    """Returns once the sampler has started."""
+    driver, record = slot._driver.policy(sampler), slot._driver.record
+    is_here = slot._trainer._session.cluster.hosts is None  # type: ignore[attr-defined]
+    text = serving.text_of(driver, record)
+    return Publisher(LocalSampler() if sampler is None else sampler, serving.served(driver, record, is_here)), text
+
+
+def copy_weights(slot: "Slot") -> Future[Write] | None:
+    """In its turn among the slot's calls. The base model needs no copy."""
+    driver, record = slot._driver.policy(None), slot._driver.record
+    return None if record.number is None else slot._calls.submit(serving.copy_weights(driver, record))
+
+
+def open_policy(slot: "Slot", sampler: Sampler | None) -> Call[Policy]:
+    """The sampler starts on a thread of its own, so that the slot's later calls do not wait for it."""
+    driver = slot._driver.policy(sampler)
+    seed = f"{slot.name} {slot.step} {next(driver.numbers)}"
+    call: Call[Policy] = Call(slot._calls)
+
+    def start() -> None:
+        try:
+            publisher, text = open_publisher(slot, sampler)
+            driver.policies.append(publisher.close)
+            if driver.ended:
+                publisher.close()
+                raise ConfigError(driver.ended)
+            call.set_result(following(publisher, text, lambda: slot.step, lambda: copy_weights(slot), seed))
+        except BaseException as error:
+            call.set_exception(error)
+
+    threading.Thread(target=start, name="rankmesh-policy", daemon=True).start()
+    return call

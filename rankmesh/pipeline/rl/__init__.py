@@ -1,0 +1,1 @@
+"""Reinforcement learning: rollouts, training and evaluation at the same time."""

@@ -1,0 +1,66 @@
+import threading
+from concurrent.futures import Future
+from statistics import fmean
+
+from rankmesh.pipeline.rl.failures import Failures
+from rankmesh.pipeline.rl.options import Options
+from rankmesh.pipeline.rl.rollouts import Group, Rollouts
+from rankmesh.sampling.publisher import Publisher, Version
+
+_AT_ONCE = 16
+
+
+class Evaluation:
+    """Every held-out scenario on one version, beside the training. Each evaluation of a run draws the same seeds."""
+
+    def __init__(self, options: Options, rollouts: Rollouts, publisher: Publisher, version: Version, step: int) -> None:
+        self.step, self.done = step, threading.Event()
+        self._options, self._rollouts, self._publisher = options, rollouts, publisher
+        self._version = publisher.hold(version)
+        self._scenarios = () if options.eval_scenarios is None else options.eval_scenarios
+        self._groups: list[Group] = []
+        self._running: set[Future[Group]] = set()
+        self._failures, self._lock, self._started = Failures(0), threading.RLock(), 0
+        version.loaded.add_done_callback(lambda _: self._fill())
+
+    def metrics(self) -> dict[str, float]:
+        """Without a reward if most rollouts failed, as the rest would be a biased few."""
+        failed = len(self._scenarios) - len(self._groups)
+        if failed > len(self._groups):
+            return {"eval_failed": failed}
+        return {"eval_reward": fmean(one for group in self._groups for one in group.rewards), "eval_failed": failed}
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._finish()
+            running = list(self._running)
+        for outcome in running:
+            outcome.cancel()
+
+    def _fill(self) -> None:
+        options = self._options
+        with self._lock:
+            at_once = options.max_rollouts or max(options.most_rollouts, _AT_ONCE)
+            while not self.done.is_set() and self._started < len(self._scenarios) and len(self._running) < at_once:
+                index, self._started = self._started, self._started + 1
+                rollout, seed = options.eval_rollout or options.rollout, f"evaluation {options.seed} {index}"
+                self._running.add(outcome := self._rollouts.start(rollout, self._scenarios, index, seed, self._version))
+                outcome.add_done_callback(lambda outcome, index=index: self._finished(index, outcome))  # type: ignore[misc]
+            if not self._running:
+                self._finish()
+
+    def _finished(self, index: int, outcome: Future[Group]) -> None:
+        with self._lock:
+            self._running.discard(outcome)
+            if outcome.cancelled():
+                return
+            if error := outcome.exception():
+                self._failures.report(f"The rollout of eval_scenarios[{index}]", error)
+            else:
+                self._groups.append(outcome.result())
+            self._fill()
+
+    def _finish(self) -> None:
+        if not self.done.is_set():
+            self._publisher.release(self._version)
+            self.done.set()

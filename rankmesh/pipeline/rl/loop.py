@@ -1,0 +1,233 @@
+"""The training stage, on one set of ranks. Rollouts and evaluation go on beside it."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Literal
+
+from rankmesh.checkpoint.layout import step_folder
+from rankmesh.checkpoint.store import Store
+from rankmesh.mesh.borrowed import Borrowed, HeldSave
+from rankmesh.mesh.serving import copy_weights
+from rankmesh.mesh.slot import Slot
+from rankmesh.mesh.trainer import leaving_hosts
+from rankmesh.pipeline.metrics import Metrics
+from rankmesh.pipeline.rl.evaluation import Evaluation
+from rankmesh.pipeline.rl.journal import Journal
+from rankmesh.pipeline.rl.options import Options
+from rankmesh.pipeline.rl.rollouts import Rollouts
+from rankmesh.pipeline.rl.state import RunState
+from rankmesh.pipeline.rl.supply import Batch, Supply
+from rankmesh.pipeline.rl.update import batch_metrics, group_samples, result_metrics, with_kl
+from rankmesh.pipeline.stop import StopRequest
+from rankmesh.sampling.publisher import Publisher, Version
+from rankmesh.spec.errors import CheckpointError, MeshError, StepError
+from rankmesh.spec.results import CheckpointInfo
+
+Ending = Literal["finished", "solved", "hopeless", "interrupted", "moving"]
+_POLL_SECONDS = 0.1
+_SKIPS_IN_A_ROW = 3  # skipped steps leave the weights alone, so after this many it is not the batch's fault
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What outlives a set of ranks."""
+
+    options: Options
+    out: Store
+    policy: Borrowed
+    reference: Slot | None
+    publisher: Publisher
+    rollouts: Rollouts
+    stop: StopRequest
+    say: Callable[[str], None]
+    saved: Callable[[CheckpointInfo], None]
+    may_move: Callable[[], bool]
+
+
+class Loop:
+    def __init__(self, stage: Stage, state: RunState, journal: Journal) -> None:
+        self._stage, self._options, self._slot, self._journal = stage, stage.options, stage.policy.slot, journal
+        self._first_step = state.first_step
+        self._supply = Supply(stage.options, stage.rollouts, state, self._slot.step)
+        self._saved_step = self._evaluated_step = self._step
+        self._saves: list[Future[CheckpointInfo]] = []
+        self._loading: list[Version] = []
+        self._version: Version | None = None
+        self._evaluation: Evaluation | None = None
+        self._held: Callable[[Metrics], None] | None = None  # the save that waits for the evaluation
+        self._is_sound, self._may_move = True, False
+        self._waited = self._eval_waited = 0.0
+        self.packed_tokens = self.longest = 0
+
+    @property
+    def _step(self) -> int:
+        return self._slot.step - self._first_step
+
+    def run(self) -> Ending:
+        """Returns or raises once the last step is saved, unless the ranks, the store or that step itself failed."""
+        try:
+            ending = self._train()
+            if ending in ("solved", "hopeless") and self._options.eval_scenarios is not None:
+                self._evaluate_last()
+            self._await_evaluation(ending != "moving")
+        except (MeshError, CheckpointError):
+            raise
+        except Exception:
+            self._wind_up()
+            raise
+        else:
+            self._wind_up()
+        finally:
+            self._supply.close()
+            if self._evaluation:
+                self._evaluation.cancel()
+            if self._version:
+                self._stage.publisher.release(self._version)
+        return "interrupted" if self._stage.stop.signal else ending
+
+    def _train(self) -> Ending:
+        options, stage = self._options, self._stage
+        self._publish().loaded.result()
+        if self._step == 0 and options.eval_scenarios is not None:
+            self._evaluate()
+        self._began = time.monotonic()
+        while self._step < options.steps:
+            if stage.stop.signal:
+                return "interrupted"
+            if self._may_move or leaving_hosts(stage.policy.trainer):
+                return "moving"
+            asked = time.monotonic()
+            batch = self._supply.take(_POLL_SECONDS)
+            self._waited += time.monotonic() - asked
+            if batch:
+                self._update(batch)
+            elif exhausted := self._supply.exhausted:
+                stage.say(_EXHAUSTED[exhausted[0]].format(options.most_barren, exhausted[1]))
+                return exhausted[0]
+            self._collect()
+        return "finished"
+
+    def _update(self, batch: Batch) -> None:
+        options, slot, began = self._options, self._slot, time.monotonic()
+        step = self._step + 1
+        row = {"step": step} | batch_metrics(batch, slot.step)
+        samples, adam = group_samples(batch.groups, options.advantages), options.adam_at(step)
+        self.longest = max(self.longest, *(len(sample.tokens) for sample in samples))
+        if self._stage.reference:
+            samples, row["kl"] = with_kl(samples, self._stage.reference.forward(samples).result(), options.kl)
+        trained = slot.forward_backward(samples, options.loss, loss_options=options.loss_options)
+        if trained.exception() and not isinstance(trained.exception(), MeshError):
+            slot.zero_grad().result()  # so that the steps before it can be saved
+        result = trained.result()
+        update = slot.optim_step(adam, grad_scale=1 / result.scored_tokens)
+        self._publish()
+        row |= result_metrics(samples, result)
+        row |= {"lr": adam.lr, "grad_norm": update.result().grad_norm, "skipped": update.result().skipped}
+        now = time.monotonic()
+        row |= {"seconds": now - self._began, "train_seconds": now - began}
+        row |= {"train_wait_seconds": self._waited, "eval_wait_seconds": self._eval_waited}
+        self._began, self._waited, self._eval_waited, self.packed_tokens = now, 0.0, 0.0, result.packed_tokens
+        self._journal.step(row)
+        self._probe = samples[0]
+        if all(one.get("skipped") for one in self._journal.metrics.rows[-_SKIPS_IN_A_ROW:]) and step >= _SKIPS_IN_A_ROW:
+            self._diverged(f"the gradient was not finite for {_SKIPS_IN_A_ROW} steps in a row")
+        is_due = step % options.save_every == 0
+        if is_due or step in (1, options.steps):
+            self._journal.keep_sample(step, batch.groups[0])
+        if options.evaluates_at(step):
+            self._evaluate()
+        elif is_due:
+            self._hold_save()({})
+        self._may_move = is_due and step < options.steps and self._stage.may_move()
+
+    def _publish(self) -> Version:
+        publisher, before = self._stage.publisher, self._version
+        self._version = version = publisher.publish(self._slot.step, copy_weights(self._slot))
+        version.loaded.add_done_callback(
+            lambda done: None if done.exception() else self._supply.published(version.number)
+        )
+        self._loading.append(version)
+        if before:
+            publisher.release(before)
+        return version
+
+    def _evaluate(self) -> None:
+        """One runs at a time, so training waits here if evaluations take longer than the steps between them."""
+        self._await_evaluation(True)
+        assert self._version
+        if self._step > self._saved_step:
+            self._held = self._hold_save()
+        stage, self._evaluated_step = self._stage, self._step
+        self._evaluation = Evaluation(self._options, stage.rollouts, stage.publisher, self._version, self._step)
+
+    def _evaluate_last(self) -> None:
+        if self._step > self._evaluated_step:
+            self._evaluate()
+
+    def _await_evaluation(self, patient: bool) -> None:
+        began = time.monotonic()
+        while self._evaluation and patient and not self._stage.stop.signal:
+            self._evaluation.done.wait(_POLL_SECONDS)
+            self._collect()
+        self._eval_waited += time.monotonic() - began
+        self._end_evaluation()
+
+    def _end_evaluation(self) -> None:
+        """A checkpoint whose evaluation is cut short is saved without it."""
+        evaluation, held, values = self._evaluation, self._held, {}
+        self._evaluation = self._held = None
+        if evaluation and evaluation.done.is_set():
+            self._journal.evaluated(evaluation.step, values := evaluation.metrics())
+        elif evaluation:
+            evaluation.cancel()
+        if held:
+            held(values)
+
+    def _hold_save(self) -> Callable[[Metrics], None]:
+        """Copies the state now. The result writes it, with what an evaluation has found by then."""
+        # A step's loss is from before its update, so it cannot tell whether that update has ruined the weights.
+        if not math.isfinite(self._slot.evaluate([self._probe]).result().loss):
+            self._diverged("the loss is not finite after the update")
+        self._saved_step, state, row = self._step, self._supply.state(), self._journal.metrics.rows[-1]
+        commit: HeldSave = self._stage.policy.hold_save(self._stage.out.child(step_folder(self._slot.step)).url)
+
+        def save(evaluated: Metrics) -> None:
+            values = {name: (row | evaluated).get(name, math.nan) for name in ("reward", "loss", "eval_reward")}
+            self._journal.metrics.sync()
+            self._saves.append(commit(state.as_extra({k: v for k, v in values.items() if math.isfinite(v)})))
+
+        return save
+
+    def _diverged(self, reason: str) -> None:
+        self._is_sound = False
+        raise StepError(f"The run has diverged at step {self._step}, which is not saved: {reason}. Lower the lr.")
+
+    def _collect(self, wait: bool = False) -> None:
+        """Whatever has failed in the background raises here, so that no hours are trained which could not be kept."""
+        if self._evaluation and self._evaluation.done.is_set():
+            self._end_evaluation()
+        self._journal.track(self._evaluation.step if self._evaluation else None)
+        while self._saves and (wait or self._saves[0].done()):
+            self._stage.saved(self._saves.pop(0).result())
+        while self._loading and self._loading[0].loaded.done() and not wait:
+            self._loading.pop(0).loaded.result()
+
+    def _wind_up(self) -> None:
+        self._supply.close()
+        self._end_evaluation()
+        try:
+            if self._is_sound and self._step > self._saved_step:
+                self._hold_save()({})
+        finally:
+            self._collect(wait=True)
+
+
+_EXHAUSTED = {
+    "solved": "The task is solved: in {} groups in a row, all trajectories had the same high reward, {:g} on average. "
+    "To learn more, add harder scenarios.",
+    "hopeless": "The task looks hopeless: in {} groups in a row, all trajectories had the same low reward, {:g} on "
+    "average. A group needs several trajectories that differ: try easier scenarios, partial rewards or a larger n.",
+}

@@ -1,0 +1,105 @@
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rankmesh.checkpoint.retention import Retention
+from rankmesh.pipeline.restart_options import RestartOptions
+from rankmesh.pipeline.trackers import check_trackers
+from rankmesh.spec.adam import Adam
+from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.losses import CustomLoss, checked_loss
+from rankmesh.spec.options import real_number, whole_number
+
+Rollout = Callable[[Any, Any], Any]
+Advantages = Callable[[list[float]], Sequence[float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`PipelineTrainer`'s arguments, which it describes."""
+
+    rollout: Rollout
+    scenarios: Sequence[Any]
+    steps: int
+    groups_per_step: int
+    adam: Adam | Callable[[int], Adam]
+    max_staleness: int
+    loss: str | CustomLoss
+    loss_options: Mapping[str, float] | None
+    kl: float
+    advantages: Advantages | None
+    seed: int
+    max_rollouts: int | None
+    rollout_timeout: float
+    patience: int | None
+    eval_scenarios: Sequence[Any] | None
+    eval_rollout: Rollout | None
+    eval_every: int | None
+    save_every: int
+    keep: int | None
+    keep_best: int
+    max_restarts: int
+    tensorboard: str | None
+    wandb: str | None
+
+    def __post_init__(self) -> None:
+        for name, may_lack in {"rollout": False, "eval_rollout": True, "advantages": True}.items():
+            if not callable(value := getattr(self, name)) and not (may_lack and value is None):
+                raise ConfigError(f"{name} must be a function, not {value!r:.80}.")
+        _check_scenarios("scenarios", self.scenarios)
+        for name in ("steps", "groups_per_step", "save_every"):
+            whole_number(name, getattr(self, name), 1)
+        for name in ("max_staleness", "seed", "keep_best", "max_restarts"):
+            whole_number(name, getattr(self, name), 0)
+        for name in ("max_rollouts", "patience", "eval_every", "keep"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), 1)
+        real_number("kl", self.kl, at_least=0)
+        real_number("rollout_timeout", self.rollout_timeout, above=0)
+        checked_loss(self.loss, self.loss_options)
+        if self.loss == "cross_entropy":
+            raise ConfigError("cross_entropy ignores rewards. Use 'ppo', 'cispo', 'importance_sampling' or a function.")
+        self.adam_at(1)
+        if self.eval_scenarios is not None:
+            _check_scenarios("eval_scenarios", self.eval_scenarios)
+        elif unused := [name for name in ("eval_rollout", "eval_every") if getattr(self, name)]:
+            raise ConfigError(f"{unused[0]} needs eval_scenarios.")
+        check_trackers(self.tensorboard, self.wandb)
+
+    def adam_at(self, step: int) -> Adam:
+        adam = self.adam(step) if callable(self.adam) else self.adam
+        if not isinstance(adam, Adam):
+            raise ConfigError(f"adam must be an rm.Adam, or a function from the step to one, not {adam!r:.80}.")
+        return adam
+
+    def evaluates_at(self, step: int) -> bool:
+        every = self.eval_every or self.save_every
+        return self.eval_scenarios is not None and (step % every == 0 or step == self.steps)
+
+    @property
+    def most_rollouts(self) -> int:
+        """That run at once."""
+        useful = self.groups_per_step * (self.max_staleness + 1)
+        return min(self.max_rollouts or useful, useful)
+
+    @property
+    def most_barren(self) -> int:
+        """Groups in a row without variance."""
+        return self.patience or max(16 * self.groups_per_step, 64)
+
+    @property
+    def restarts(self) -> RestartOptions:
+        return RestartOptions(max_restarts=self.max_restarts)
+
+    def retention(self, is_evaluated: bool) -> Retention | None:
+        """Asking for the best while no checkpoint is evaluated would delete none."""
+        best = self.keep_best if is_evaluated else 0
+        return None if self.keep is None else Retention(last=self.keep, best=best, metric="eval_reward", mode="max")
+
+
+def _check_scenarios(name: str, scenarios: Any) -> None:
+    is_indexed = hasattr(scenarios, "__len__") and hasattr(scenarios, "__getitem__")
+    if not is_indexed or isinstance(scenarios, str | bytes | Mapping):
+        raise ConfigError(f"{name} must be a sequence, such as a list, not {scenarios!r:.80}.")
+    if not len(scenarios):
+        raise ConfigError(f"{name} is empty.")

@@ -1,0 +1,140 @@
+"""Runs a user's function for one group, and tells what came of it."""
+
+import asyncio
+import inspect
+import random
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rankmesh.pipeline.rl.options import Rollout
+from rankmesh.sampling.completion import Trajectory
+from rankmesh.sampling.policy import Policy
+from rankmesh.sampling.protocol import settle
+from rankmesh.sampling.publisher import Publisher, Version
+from rankmesh.sampling.text import Text
+from rankmesh.spec.errors import DataError
+
+_CLEANUP_SECONDS = 5.0  # for the `finally` blocks of rollouts that are cancelled at the end
+_BLOCKED_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Group:
+    scenario: int
+    trajectories: list[Trajectory]
+
+    @property
+    def rewards(self) -> list[float]:
+        return [trajectory.reward for trajectory in self.trajectories]
+
+    @property
+    def version(self) -> int:
+        """The oldest."""
+        return min(turn.version for trajectory in self.trajectories for turn in trajectory.completions)
+
+
+class Rollouts:
+    """Coroutines share one event loop on a thread of its own, as they may share clients. Plain functions get threads.
+
+    Time limits are kept on another thread, so they hold for a rollout that blocks or will not be cancelled.
+    """
+
+    def __init__(self, publisher: Publisher, text: Text, timeout: float) -> None:
+        self._publisher, self._text, self._timeout = publisher, text, timeout
+        self._deadlines: dict[Future[Group], float] = {}
+        self._closed, self._loop = threading.Event(), asyncio.new_event_loop()
+        self._heard = time.monotonic()
+        self._thread = threading.Thread(target=self._run_loop, name="rankmesh-rollouts", daemon=True)
+        self._thread.start()
+        threading.Thread(target=self._keep_time, name="rankmesh-timeouts", daemon=True).start()
+
+    def start(
+        self, rollout: Rollout, scenarios: Sequence[Any], index: int, seed: str, version: Version | None = None
+    ) -> Future[Group]:
+        """Without a `version`, each request gets the newest. Cancelling the future cancels the rollout."""
+        outcome: Future[Group] = Future()
+
+        def choose() -> Version:
+            if outcome.done():  # the only way to end a rollout that runs on a thread
+                raise asyncio.CancelledError
+            return self._publisher.hold(version)
+
+        async def run() -> None:
+            policy = Policy(self._publisher, self._text, choose, random.Random(seed))
+            try:
+                if inspect.iscoroutinefunction(rollout):
+                    result = rollout(policy, scenarios[index])
+                else:
+                    result = await _on_a_thread(lambda: rollout(policy, scenarios[index]))
+                settle(outcome, _checked(index, await result if inspect.isawaitable(result) else result))
+            except BaseException as error:  # such as a SystemExit, which would end the loop
+                settle(outcome, error if isinstance(error, Exception) else _as_exception(error))
+
+        self._deadlines[outcome] = time.monotonic() + self._timeout
+        task = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        outcome.add_done_callback(lambda _: self._forget(outcome, task))
+        return outcome
+
+    def close(self) -> None:
+        self._closed.set()
+        for outcome in list(self._deadlines):
+            outcome.cancel()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(_CLEANUP_SECONDS + 1)
+
+    def _forget(self, outcome: Future[Group], task: Future[None]) -> None:
+        self._deadlines.pop(outcome, None)
+        with suppress(RuntimeError):  # the loop is closed
+            task.cancel()
+
+    def _run_loop(self) -> None:
+        self._loop.run_forever()
+        if tasks := asyncio.all_tasks(self._loop):
+            for task in tasks:
+                if not task.cancelling():
+                    task.cancel()
+            self._loop.run_until_complete(asyncio.wait(tasks, timeout=_CLEANUP_SECONDS))
+        self._loop.close()
+
+    def _keep_time(self) -> None:
+        while not self._closed.wait(0.05):
+            now = time.monotonic()
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(setattr, self, "_heard", now)
+            for outcome, deadline in self._deadlines.copy().items():
+                if now >= deadline:
+                    text = f"it took longer than rollout_timeout, {self._timeout:g} s"
+                    if now - self._heard > _BLOCKED_SECONDS:
+                        text += ". An async rollout is blocking all others: move such work to asyncio.to_thread"
+                    settle(outcome, TimeoutError(text))
+
+
+def _on_a_thread(work: Callable[[], Any]) -> asyncio.Future[Any]:
+    """Unlike an executor's, a thread that hangs takes no other's place, and does not hold up the program's exit."""
+    done: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            settle(done, work())
+        except BaseException as error:
+            settle(done, error if isinstance(error, Exception) else _as_exception(error))
+
+    threading.Thread(target=run, name="rankmesh-rollout", daemon=True).start()
+    return asyncio.wrap_future(done)
+
+
+def _as_exception(error: BaseException) -> Exception:
+    wrapped = RuntimeError(f"it raised {error!r}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def _checked(index: int, result: Any) -> Group:
+    if not isinstance(result, list | tuple) or not result or not all(isinstance(one, Trajectory) for one in result):
+        raise DataError(f"A rollout must return a list of rm.Trajectory, not {result!r:.80}.")
+    return Group(index, list(result))

@@ -1,0 +1,58 @@
+"""What a run keeps in its checkpoints, and the order of its scenarios."""
+
+import uuid
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.spec.errors import ConfigError
+
+_KEY = "rl"
+
+
+class Counters(msgspec.Struct):
+    """Of groups, since the run began."""
+
+    trained: int = 0
+    no_variance: int = 0
+    stale: int = 0
+    failed: int = 0
+
+
+class RunState(msgspec.Struct):
+    first_step: int  # the slot's, when the run began
+    scenarios: int
+    seed: int
+    run_id: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:16])
+    position: int = 0  # how many scenarios have been drawn
+    unfinished: list[int] = []  # the positions among those that were still to be trained on
+    groups: Counters = msgspec.field(default_factory=Counters)
+    reward_range: tuple[float, float] | None = None
+
+    def as_extra(self, metrics: dict[str, float]) -> dict[str, Any]:
+        return {_KEY: msgspec.to_builtins(self), "metrics": metrics}
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "RunState":
+        try:
+            return msgspec.convert(checkpoint.extra.get(_KEY), cls)
+        except msgspec.ValidationError:
+            raise ConfigError(
+                f"{checkpoint.url} was not written by a PipelineTrainer, so it cannot be resumed. Give another `out`; "
+                "to start from its weights, load it as the slot."
+            ) from None
+
+
+class ScenarioOrder:
+    """Every scenario once, in an order of its own, for each pass over them."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self._size = size
+        self._shuffled = lru_cache(2)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(size))
+
+    def __getitem__(self, position: int) -> int:
+        epoch, place = divmod(position, self._size)
+        return int(self._shuffled(epoch)[place])

@@ -1,0 +1,73 @@
+"""What a sampler is asked, and what it answers. It knows token ids and named weights, and nothing of training."""
+
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Literal, Protocol, TypeVar, runtime_checkable
+
+import msgspec
+
+from rankmesh.checkpoint.model_folder import ModelFolder
+from rankmesh.spec.errors import Error
+
+T = TypeVar("T")
+FinishReason = Literal["stop", "length"]
+
+
+class SamplerError(Error):
+    """A sampler cannot go on. Unlike after a MeshError, restarting the trainer would not help."""
+
+
+class Served(msgspec.Struct, frozen=True):
+    """The model whose versions a sampler gets."""
+
+    folder: ModelFolder
+    dtype: str  # that the trainer computes in
+    is_full: bool  # versions are whole models, and not adapters
+    busy_gpus: tuple[int, ...]  # those of this machine on which ranks run
+    on_gpus: bool
+
+
+class Request(msgspec.Struct, frozen=True):
+    weights: str | None  # a name given to `load`; None is the base model
+    prompt: tuple[int, ...]
+    n: int
+    max_tokens: int
+    temperature: float  # 0 takes the likeliest token, and reports log-probabilities at temperature 1
+    top_p: float
+    stop: tuple[str, ...]
+    stop_tokens: tuple[int, ...]  # the model's own among them
+    seed: int
+
+
+class Generated(msgspec.Struct, frozen=True):
+    tokens: list[int]  # up to and with the stop token, or the token that completes a stop string
+    logprobs: list[float]  # after temperature, before top-p
+    finish_reason: FinishReason
+
+
+@runtime_checkable
+class Sampler(Protocol):
+    """It serves one policy at a time, from `start` to `close`. `generate` is called while `load` and `unload` run."""
+
+    folder: str | None  # below which versions are written; None for the temporary folder
+
+    def start(self, model: Served) -> None: ...
+
+    def load(self, name: str, path: str) -> None:
+        """Returns once requests may name it. The folder stays until after `unload`."""
+
+    def unload(self, name: str) -> None: ...
+
+    def generate(self, request: Request) -> Future[list[Generated]]:
+        """Returns at once. The caller may cancel the future."""
+
+    def close(self) -> None: ...
+
+
+def settle(future: Future[T], outcome: T | BaseException) -> None:
+    """For a future that its caller may cancel at any moment."""
+    with suppress(InvalidStateError):
+        if isinstance(outcome, BaseException):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)

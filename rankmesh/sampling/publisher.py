@@ -1,0 +1,133 @@
+"""The versions of a slot's weights that a sampler holds."""
+
+import itertools
+import logging
+import os
+import queue
+import shutil
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+
+from rankmesh.sampling.protocol import Sampler, Served, settle
+from rankmesh.spec.errors import ConfigError
+
+log = logging.getLogger("rankmesh")
+Write = Callable[[str], object]  # puts a copy of the weights in this folder
+
+
+@dataclass(eq=False)
+class Version:
+    number: int
+    name: str | None  # None for the base model
+    loaded: Future[None] = field(default_factory=Future)
+    users: int = 1  # the publisher is one, until a newer version is loaded
+
+
+class Publisher:
+    """Writes and loads versions on a thread of its own, in order, and removes each once nobody holds it."""
+
+    def __init__(self, sampler: Sampler, model: Served) -> None:
+        self.sampler, self.model = sampler, model
+        self._lock, self._closed = threading.Lock(), False
+        self._current: Version | None = None
+        self._in_sampler: set[str] = set()
+        self._names = map(f"rankmesh-{uuid.uuid4().hex[:12]}-{{}}".format, itertools.count())
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._folder = _make_folder(sampler.folder)
+        try:
+            sampler.start(model)
+        except BaseException:
+            os.rmdir(self._folder)
+            raise
+        self._thread = threading.Thread(target=self._work, name="rankmesh-publish", daemon=True)
+        self._thread.start()
+
+    def publish(self, number: int, copy: Future[Write] | None) -> Version:
+        """Returns at once, with the version held for the caller. Without a `copy`, it is the base model."""
+        with self._lock:
+            self._check_open()
+            version = Version(number, None if copy is None else next(self._names), users=2)
+            version.loaded.set_running_or_notify_cancel()
+            self._jobs.put(partial(self._load, version, copy))
+        return version
+
+    def hold(self, version: Version | None = None) -> Version:
+        """Keep one that is held already or, by default, the newest that is loaded, until `release`."""
+        with self._lock:
+            self._check_open()
+            version = version or self._current
+            assert version is not None
+            version.users += 1
+            return version
+
+    def release(self, version: Version) -> None:
+        with self._lock:
+            version.users -= 1
+            if not version.users and version.name:
+                self._jobs.put(partial(self._remove, version.name))
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        self._jobs.put(None)
+        try:
+            self._thread.join()
+            for name in list(self._in_sampler):
+                self._remove(name)
+        finally:
+            self.sampler.close()
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ConfigError("The policy is closed.")
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # it holds a copy of the weights
+
+    def _load(self, version: Version, copy: Future[Write] | None) -> None:
+        try:
+            if version.name and copy:
+                write = copy.result()
+                self._check_open()
+                write(path := os.path.join(self._folder, version.name))
+                self.sampler.load(version.name, path)
+                self._in_sampler.add(version.name)
+        except BaseException as error:
+            self.release(version)
+            return settle(version.loaded, error)
+        with self._lock:
+            before, self._current = self._current, version
+        if before:
+            self.release(before)
+        settle(version.loaded, None)
+
+    def _remove(self, name: str) -> None:
+        try:
+            if name in self._in_sampler:
+                self._in_sampler.remove(name)
+                self.sampler.unload(name)
+        except Exception as error:
+            log.warning("The sampler may still hold the old version %s: %s", name, error)
+        shutil.rmtree(os.path.join(self._folder, name), ignore_errors=True)
+
+
+def _make_folder(parent: str | None) -> str:
+    try:
+        if parent:
+            os.makedirs(parent, exist_ok=True)
+        folder = tempfile.mkdtemp(prefix="policy-", dir=parent)
+        if parent:  # a server may run as another user, so the parent alone decides who can read
+            os.chmod(folder, 0o755)
+    except OSError as error:
+        raise ConfigError(f"The policy's versions cannot be written in {error.filename}: {error.strerror}.") from None
+    return os.path.abspath(folder)

@@ -1,0 +1,99 @@
+"""Between a user's prompts and a sampler's token ids."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rankmesh.checkpoint import model_files
+from rankmesh.checkpoint.model_folder import ModelFolder
+from rankmesh.sampling.protocol import Generated, Request
+from rankmesh.spec.errors import ConfigError, DataError
+from rankmesh.spec.sample import Sample
+
+
+class Text:
+    """`tokenizer` is None for a model without one, which takes token ids only."""
+
+    def __init__(self, folder: ModelFolder, tokenizer: Any) -> None:
+        self._folder, self._tokenizer = folder, tokenizer
+        self._lock = threading.Lock()  # a fast tokenizer changes its own settings as it encodes
+        self.end_tokens = _end_tokens(folder, tokenizer)
+
+    @property
+    def tokenizer(self) -> Any:
+        if self._tokenizer is None:
+            raise ConfigError(f"{self._folder.name} has no tokenizer, so it takes token ids and stop_tokens only.")
+        return self._tokenizer
+
+    def encode(self, prompt: Any, tools: Any, variables: Mapping[str, Any] | None) -> tuple[int, ...]:
+        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            prompt = self._encode_chat(list(prompt), tools, variables or {})
+        elif tools or variables:
+            raise ConfigError("tools and template_kwargs are for the chat template, so the prompt must be messages.")
+        elif isinstance(prompt, str):
+            with self._lock:
+                has_start = prompt.startswith(self.tokenizer.bos_token or "\0")
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=not has_start, verbose=False)
+        try:
+            return self.token_ids(prompt)
+        except DataError as error:
+            raise DataError(f"The prompt must be a list of messages, a text or token ids: {error}") from None
+
+    def token_ids(self, given: Any) -> tuple[int, ...]:
+        tokens: np.ndarray = Sample(given).tokens
+        if tokens.max() >= self._folder.shape.vocab:
+            raise DataError(f"there is no token {tokens.max()} in a vocabulary of {self._folder.shape.vocab}.")
+        return tuple(tokens.tolist())
+
+    def decode(self, generated: Generated, request: Request) -> str:
+        if self._tokenizer is None:
+            return ""
+        tokens = generated.tokens[:-1] if generated.tokens[-1] in request.stop_tokens else generated.tokens
+        with self._lock:
+            text = spelled(self._tokenizer, tokens)
+        return text[: min((text.index(stop) for stop in request.stop if stop in text), default=len(text))]
+
+    def shown(self, tokens: list[int]) -> str | list[int]:
+        with self._lock:
+            return tokens if self._tokenizer is None else spelled(self._tokenizer, tokens)
+
+    def _encode_chat(self, messages: list[Any], tools: Any, variables: Mapping[str, Any]) -> list[int]:
+        tokenizer = self.tokenizer
+        if not tokenizer.chat_template:
+            raise ConfigError(f"{self._folder.name} has no chat template. Give one as Trainer(chat_template=...).")
+        for index, message in enumerate(messages):
+            if not isinstance(message, Mapping) or "role" not in message or not message.keys() & _SAID:
+                raise DataError(f'messages[{index}] needs a "role" and a "content", but is {message!r:.80}.')
+        if tools and "tools" not in tokenizer.get_chat_template(None, tools):
+            raise ConfigError(
+                "The chat template knows no tools, and would leave them out. Describe them in the system message, "
+                "or give another template as Trainer(chat_template=...)."
+            )
+        with self._lock:
+            try:
+                text = tokenizer.apply_chat_template(
+                    messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **variables
+                )
+            except Exception as error:  # a template is a program, and can fail in any way
+                raise DataError(f"The chat template fails on these messages: {error}") from None
+            return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+_SAID = frozenset({"content", "tool_calls"})
+
+
+def spelled(tokenizer: Any, tokens: Sequence[int]) -> str:
+    """With special tokens, since tool calls and reasoning are marked by them."""
+    return tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def _end_tokens(folder: ModelFolder, tokenizer: Any) -> tuple[int, ...]:
+    paths = [Path(folder.path, name) for name in (model_files.GENERATION_CONFIG, model_files.CONFIG)]
+    configs = [model_files.read_json(path) for path in paths if path.exists()]
+    named = [config.get("text_config", config).get("eos_token_id") for config in configs]
+    found = [next((one for one in named if one is not None), None), getattr(tokenizer, "eos_token_id", None)]
+    tokens = {token for one in found for token in (one if isinstance(one, list) else [one])}
+    return tuple(sorted(token for token in tokens if isinstance(token, int) and 0 <= token < folder.shape.vocab))

@@ -1,0 +1,101 @@
+"""What a policy needs of a slot, under a controller or without one."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from rankmesh.checkpoint.export import ModelExport, export_adapter
+from rankmesh.sampling.batching import BatchingSampler
+from rankmesh.sampling.policy import Policy, following
+from rankmesh.sampling.protocol import Sampler, Served
+from rankmesh.sampling.publisher import Publisher, Write
+from rankmesh.sampling.text import Text
+from rankmesh.spec.lora import trainable_tensors
+from rankmesh.trainer_rank import transfer
+from rankmesh.trainer_rank.driver import Driver, SlotRecord
+from rankmesh.trainer_rank.engine import Engine
+from rankmesh.trainer_rank.generation.generator import Generator, GeneratorSettings
+from rankmesh.trainer_rank.ranks import Job
+from rankmesh.trainer_rank.slot_driver import SlotDriver
+from rankmesh.trainer_rank.tokenizer import has_tokenizer, load_tokenizer
+
+MAX_SEQUENCES = 256
+
+
+def served(driver: Driver, slot: SlotRecord, is_here: bool) -> Served:
+    """`is_here` says whether the ranks run on this machine."""
+    settings = driver.settings
+    return Served(
+        settings.folder, settings.dtype, not slot.needs_base, settings.gpus if is_here else (), bool(settings.gpus)
+    )
+
+
+def text_of(driver: Driver, slot: SlotRecord) -> Text:
+    """With the chat template that the slot was trained with."""
+    folder = driver.settings.folder
+    template = None if slot.base.chat_template == folder.chat_template() else slot.base.chat_template
+    return Text(folder, load_tokenizer(folder.path, template) if has_tokenizer(folder.path) else None)
+
+
+def copy_weights(driver: Driver, slot: SlotRecord) -> Job[Write]:
+    """The job gathers the weights. What it returns writes them as an export does, and needs no rank."""
+    folder, lora = driver.settings.folder, slot.lora
+
+    def write_model(tensors: Any, path: str) -> None:
+        export = ModelExport(path, folder, slot.base.chat_template, driver.settings.dtype)
+        for index in range(len(export.files)):
+            export.write(index, tensors)
+        export.finish()
+
+    def job() -> Write:
+        tensors = transfer.gather(driver, slot, Engine.weights, list(trainable_tensors(folder.shape, lora)))
+        if lora is None:
+            return partial(write_model, tensors)
+        return lambda path: export_adapter(path, slot.base, lora, tensors, folder.is_multimodal())
+
+    return job
+
+
+class _InProcess:
+    def __init__(self, generator: Generator, device: torch.device) -> None:
+        self._generator, self._device = generator, device
+
+    def call(self, command: Callable[..., Any]) -> list[Any]:
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+            return [command(self._generator)]
+
+    call_beside = call
+
+    def close(self) -> None:
+        del self._generator
+
+
+class ThreadSampler(BatchingSampler):
+    """The built-in sampler where there is no Monarch: on a thread of the rank's own process, and on its device."""
+
+    def _launch(self, model: Served) -> _InProcess:
+        device = torch.device("cuda", torch.cuda.current_device()) if model.on_gpus else torch.device("cpu")
+        return _InProcess(Generator(GeneratorSettings(model, MAX_SEQUENCES, None), 0, device), device)
+
+
+def rank_policy(of: SlotDriver, step: Callable[[], int], sampler: Sampler | None) -> Policy:
+    """Each rank has its own sampler, and all draw the same seeds."""
+    driver, slot = of.policy(sampler), of.record
+
+    def copy() -> Future[Write] | None:
+        of.policy(sampler)
+        if slot.number is None:
+            return None
+        done: Future[Write] = Future()
+        done.set_result(copy_weights(driver, slot)())
+        return done
+
+    text = text_of(driver, slot)
+    publisher = Publisher(ThreadSampler() if sampler is None else sampler, served(driver, slot, is_here=True))
+    policy = following(publisher, text, step, copy, seed=f"{slot.name} {step()} {next(driver.numbers)}")
+    driver.policies.append(policy.close)
+    return policy

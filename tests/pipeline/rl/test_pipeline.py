@@ -1,0 +1,221 @@
+"""Whole runs on real ranks. Most sample on a thread, which spares them the start of a process."""
+
+import asyncio
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from functools import partial
+from statistics import fmean
+
+import numpy as np
+import psutil
+import pytest
+
+import rankmesh as rm
+from rankmesh.trainer_rank.generation.serving import ThreadSampler
+
+SCENARIOS = [[10, 11, 12, 13, last] for last in range(20, 30)]
+NAMES = map("slot-{}".format, itertools.count())
+
+
+def reward(completion):
+    return fmean(token >= 70 for token in completion.tokens)
+
+
+async def rollout(policy, scenario, temperature=0.9):
+    made = await policy.sample(scenario, n=8, max_tokens=3, temperature=temperature)
+    return [rm.Trajectory([one], reward(one), {"length": len(one.tokens)}) for one in made]
+
+
+cool = partial(rollout, temperature=0.3)  # a tiny model's head is too weak to be sure of anything at 1
+
+
+@pytest.fixture(scope="module")
+def trainer(tiny_model):
+    with rm.Trainer(tiny_model()) as trainer:
+        yield trainer
+
+
+def pipeline(trainer, out, function=rollout, slot=None, **options):
+    defaults = {"steps": 3, "groups_per_step": 2, "adam": rm.Adam(lr=1e-2), "sampler": ThreadSampler()}
+    return rm.PipelineTrainer(slot or trainer.lora(next(NAMES)), function, SCENARIOS, out=out, **defaults | options)
+
+
+KILLED = """
+import os, sys, rankmesh as rm
+from tests.pipeline.rl.test_pipeline import SCENARIOS, cool
+import psutil
+
+def adam(step):
+    if step > 4 and os.path.exists(sys.argv[2] + "/step-000004/manifest.json"):
+        print(*(child.pid for child in psutil.Process().children(recursive=True)), flush=True)
+        os.kill(os.getpid(), 9)
+    return rm.Adam(lr=3e-3)
+
+with rm.Trainer(sys.argv[1]) as trainer:
+    options = dict(out=sys.argv[2], steps=99, adam=adam, max_staleness=0, save_every=4)
+    rm.PipelineTrainer(trainer.lora("policy"), cool, SCENARIOS, **options).run()
+"""
+
+
+def test_a_hybrid_moe_learns_is_killed_and_goes_on_learning_on_another_topology(tiny_model, tmp_path):
+    model, out = tiny_model("qwen3.5-moe"), tmp_path / "run"
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    killed = subprocess.run([sys.executable, "-c", KILLED, model, out], capture_output=True, text=True, env=environment)
+    assert killed.returncode == -9, killed.stderr
+    before, saved = (out / "metrics.jsonl").read_text().splitlines(), rm.Checkpoint.open(out)
+    with rm.Trainer(model, topology=rm.Topology(tp=2, ep=2)) as trainer:
+        slot = trainer.lora("policy")
+        options = {"steps": 16, "groups_per_step": 4, "max_staleness": 0, "kl": 0.001, "adam": rm.Adam(lr=3e-3)}
+        history = pipeline(trainer, out, cool, slot, **options).run()
+        assert slot.step == history[-1]["step"] > saved.step
+    assert [row["step"] for row in history] == list(range(1, len(history) + 1))
+    assert history[:4] == list(map(json.loads, before[:4]))
+    assert history[0]["reward"] < 0.5 < 0.8 < history[-1]["reward"] > history[saved.step]["reward"]
+    assert history[saved.step]["kl"] > 0.01  # from the first weights, not from the resumed ones
+    assert max(row["logprob_gap_max"] for row in history) < 1e-3
+    assert {row["staleness"] for row in history} == {0}
+    assert rm.Checkpoint.open(out).extra["rl"]["position"] > saved.extra["rl"]["position"] >= 16
+    children = list(map(int, killed.stdout.split()))
+    assert len(children) >= 4
+    assert not [pid for pid in children if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"]
+
+
+def test_a_step_has_the_gradient_of_its_turns_each_scored_once(trainer, tmp_path):
+    groups = []
+
+    def episodes(policy, scenario):
+        group = []
+        for value, first in enumerate(policy.sample_sync(scenario, n=3, max_tokens=2, temperature=0.5)):
+            (second,) = policy.sample_sync([*scenario, *first.tokens, 50, 51], max_tokens=2)
+            group.append(rm.Trajectory([first, second, first], value))
+        groups.append(group)
+        return group
+
+    (row,) = pipeline(trainer, tmp_path, episodes, steps=1, kl=0.5, reference=trainer.base).run()
+    turns = [(turn, one.reward - 1) for group in groups for one in group for turn in one.completions]
+    assert len(turns) == 12 and row["scored_tokens"] == sum(len(turn.tokens) for turn, _ in turns)
+    other = trainer.lora(next(NAMES))
+    other.forward_backward(
+        [rm.Sample.from_completion(t.prompt_tokens, t.tokens, weights=a, temperature=t.temperature) for t, a in turns]
+    )
+    norm = other.optim_step(rm.Adam(lr=0), grad_scale=1 / row["scored_tokens"]).result().grad_norm
+    assert (row["grad_norm"], row["kl"], row["reward"]) == pytest.approx((norm, 0, 1), rel=1e-3, abs=1e-4)
+    assert len((tmp_path / "trajectories/step-000001.jsonl").read_text().splitlines()) == 3
+
+
+def test_bad_rollouts_cost_only_their_group_and_a_straggler_is_not_trained_on(trainer, tmp_path, caplog):
+    calls = itertools.count()
+
+    async def unruly(policy, scenario):
+        call, group = next(calls), await rollout(policy, scenario)
+        while call == 0 and run.slot.step < 3:
+            await asyncio.sleep(0.001)
+        if call == 1:
+            raise KeyError("no such tool")
+        return [rm.Trajectory(group[0].completions, np.nan)] if call == 2 else group
+
+    history = (run := pipeline(trainer, tmp_path, unruly, steps=5, max_staleness=1)).run()
+    assert max(row["staleness"] for row in history) == 1
+    assert sum(row["failed_groups"] for row in history) == 2 and sum(row["stale_groups"] for row in history) >= 1
+    assert "no such tool" in caplog.text and "the reward must be a finite number" in caplog.text
+
+
+def test_a_plain_function_that_hangs_costs_only_its_group(trainer, tmp_path):
+    calls, released = itertools.count(), threading.Event()
+
+    def stuck_once(policy, scenario):
+        if not next(calls):
+            released.wait()
+        return [rm.Trajectory([one], place) for place, one in enumerate(policy.sample_sync(scenario, 2, 1))]
+
+    (row,) = pipeline(trainer, tmp_path, stuck_once, steps=1, rollout_timeout=1.5).run()
+    released.set()
+    assert row["groups"] == 2 and row["failed_groups"] >= 1
+
+
+def test_rollouts_that_all_hang_stop_the_run_with_the_cause(trainer, tmp_path):
+    async def hanging(policy, scenario):
+        await asyncio.Event().wait()
+
+    with pytest.raises(rm.StepError, match=r"rollouts failed.*rollout_timeout"):
+        pipeline(trainer, tmp_path, hanging, rollout_timeout=0.01).run()
+
+
+@pytest.mark.parametrize(("value", "ending"), [(1, "solved"), (0, "hopeless")])
+def test_a_run_without_variance_saves_says_why_and_ends(trainer, tmp_path, capsys, value, ending):
+    async def flat(policy, scenario):
+        group = await rollout(policy, scenario)
+        return [rm.Trajectory(one.completions, value) for one in group] if run.slot.step else group
+
+    run = pipeline(trainer, tmp_path, flat, max_staleness=0, patience=5)
+    assert (len(run.run()), run.ending, rm.Checkpoint.open(tmp_path).step) == (1, ending, 1)
+    assert ending in capsys.readouterr().err
+
+
+def test_the_best_evaluated_checkpoint_is_kept_beside_the_last(trainer, tmp_path):
+    async def judged(policy, scenario):
+        (made,) = await policy.sample(scenario, max_tokens=1)
+        return [rm.Trajectory([made], -abs(made.version - 2))]
+
+    options = {"eval_scenarios": SCENARIOS[:3], "eval_rollout": judged, "eval_every": 1, "keep": 1}
+    history = pipeline(trainer, tmp_path, steps=4, **options).run()
+    assert [history[0]["initial_eval_reward"], *(row["eval_reward"] for row in history)] == [-2, -1, 0, -1, -2]
+    assert sorted(path.name for path in tmp_path.glob("step-*")) == ["step-000002", "step-000004"]
+
+
+def test_checkpoints_are_pruned_before_any_is_evaluated(trainer, tmp_path):
+    async def broken(policy, scenario):
+        raise OSError("the judge is down")
+
+    options = {"eval_scenarios": SCENARIOS[:1], "eval_rollout": broken, "save_every": 1, "keep": 1}
+    last = pipeline(trainer, tmp_path, **options).run()[-1]
+    assert last["eval_failed"] == 1 and "eval_reward" not in last
+    assert [path.name for path in tmp_path.glob("step-*")] == ["step-000003"]
+
+
+def test_ctrl_c_saves_and_the_same_program_resumes(trainer, tmp_path):
+    def interrupting(step):
+        if step == 2:
+            signal.raise_signal(signal.SIGINT)
+        return rm.Adam(lr=1e-3)
+
+    with pytest.raises(KeyboardInterrupt):
+        pipeline(trainer, tmp_path, steps=4, adam=interrupting).run()
+    assert rm.Checkpoint.open(tmp_path).step == 2
+    with pytest.raises(rm.ConfigError, match="seed: 0, now 1"):
+        pipeline(trainer, tmp_path, seed=1).run()
+    history = pipeline(trainer, tmp_path, steps=4).run()
+    assert [row["lr"] for row in history] == [1e-3, 1e-3, 1e-2, 1e-2]
+    assert pipeline(trainer, tmp_path, steps=4).run() == history
+
+
+@pytest.mark.parametrize(
+    "options", [{"steps": 0}, {"loss": "cross_entropy"}, {"adam": 1e-4}, {"eval_every": 2}, {"max_staleness": -1}]
+)
+def test_a_bad_option_is_refused_before_anything_is_written(trainer, tmp_path, options):
+    with pytest.raises(rm.ConfigError):
+        pipeline(trainer, tmp_path, **options)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_dead_sampler_and_dead_ranks_are_restarted_and_the_slots_stay_usable(trainer, tmp_path, caplog):
+    sampler, faults = rm.LocalSampler(), {2: "sampler", 3: "rank"}
+
+    def striking(step):
+        if victim := faults.pop(step, None):
+            pid = sampler._link._relay.pid if victim == "sampler" else trainer.ranks()[0].pid
+            os.kill(pid, signal.SIGKILL)
+        return rm.Adam(lr=1e-2)
+
+    reference = trainer.lora(next(NAMES))
+    options = {"sampler": sampler, "adam": striking, "max_staleness": 0, "kl": 0.1, "reference": reference}
+    run = pipeline(trainer, tmp_path, steps=4, **options)
+    history = run.run()
+    assert ([row["step"] for row in history], run.restarts, run.slot.step) == ([1, 2, 3, 4], 1, 4)
+    assert "Restarting the sampler" in caplog.text and not any(row["failed_groups"] for row in history)
+    assert reference.weights().result().keys() == run.slot.weights().result().keys()
