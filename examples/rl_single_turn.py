@@ -11,12 +11,16 @@ import rankmesh as rm
 
 model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 out = sys.argv[2] if len(sys.argv) > 2 else "runs/animals"
-steps = int(sys.argv[3]) if len(sys.argv) > 3 else 60
+steps = int(sys.argv[3]) if len(sys.argv) > 3 else 25
 
 ANIMALS = """tiger horse rabbit sheep goat wolf bear lion fox deer cow pig duck frog snake whale shark eagle owl monkey
-camel elephant donkey turtle spider squirrel dolphin chicken cat rat bee zebra goose crab parrot leopard"""
+camel elephant donkey turtle spider squirrel ant moth worm snail salmon trout lizard swan crow pigeon hawk otter
+beaver panda gorilla kitten puppy lamb pony beetle butterfly lobster shrimp penguin buffalo hen wasp toad octopus
+dolphin chicken cat rat bee zebra goose crab parrot leopard"""
 THINGS = """stone cloud bread chair paper table river house music water glass door window pencil bottle shoe road bridge
-clock lamp spoon hammer shirt train piano candle pillow basket garden mirror ticket button ladder rope coin wheel"""
+clock lamp spoon hammer shirt train piano candle sofa knife plate boat truck wall roof brick sand snow cheese butter
+soap towel drum flag tent fence chain nail sock hat ring phone camera book map key bell blanket
+pillow basket carpet mirror ticket button ladder rope coin wheel"""
 INSTRUCTION = [
     {"role": "system", "content": "Reply with one word."},
     {"role": "user", "content": "Which is alive? cup, dog, box"},
@@ -43,13 +47,14 @@ with rm.Trainer(model) as trainer:
     history = rm.PipelineTrainer(
         trainer.lora("policy", rank=8),
         rollout,
-        list(make_scenarios(2000, animals[:26], things[:26])),
+        list(make_scenarios(2000, animals[:-10], things[:-10])),
         out=out,
         steps=steps,
         groups_per_step=6,
         adam=rm.Adam(lr=3e-4, clip=1.0),
         max_staleness=1,
-        eval_scenarios=list(make_scenarios(48, animals[26:], things[26:])),
+        eval_scenarios=list(make_scenarios(48, animals[-10:], things[-10:])),
+        eval_every=5,
         eval_rollout=lambda policy, scenario: rollout(policy, scenario, n=4),
     ).run()
 
