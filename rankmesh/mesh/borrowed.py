@@ -1,19 +1,23 @@
 """For a loop that trains a slot which its caller made, and goes on using afterwards."""
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, cast
+
+import torch
 
 from rankmesh.checkpoint.manifest import BaseModel, checked_extra
 from rankmesh.mesh.calls import Call
 from rankmesh.mesh.cluster import Cluster
 from rankmesh.mesh.slot import Slot
 from rankmesh.mesh.trainer import Trainer
-from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.errors import ConfigError, MeshError
 from rankmesh.spec.lora import Lora
 from rankmesh.spec.results import CheckpointInfo
 from rankmesh.spec.topology import Topology
-from rankmesh.trainer_rank import transfer
+from rankmesh.trainer_rank import machine, transfer
 
 HeldSave = Callable[[Mapping[str, Any]], Call[CheckpointInfo]]
 
@@ -48,6 +52,24 @@ class Borrowed:
         self.trainer._options["max_tokens"] = max_tokens
         self.trainer.restart(topology, hosts)
 
+    @contextmanager
+    def leaving_cores(self, cores: int) -> Iterator[None]:
+        """Ranks on this machine's CPU use fewer meanwhile, unless OMP_NUM_THREADS says how many.
+
+        Their threads wait for each other by spinning, so one that loses its core stalls all, many times over.
+        """
+        cluster, mesh, calls = self.cluster, self.trainer._session.mesh, self.slot._calls
+        if not cores or cluster.hosts or cluster.settings.gpus or os.environ.get("OMP_NUM_THREADS"):
+            yield
+            return
+        threads = max((machine.cores() - cores) // mesh.local_ranks, 1)
+        before = calls.wait(partial(mesh.call, _use_threads, threads))[0]
+        try:
+            yield
+        finally:
+            with suppress(MeshError):
+                calls.wait(partial(mesh.call, _use_threads, before))
+
     def hold_save(self, url: str) -> HeldSave:
         """Copy the state in its turn. It is written when the result is called, with the `extra` known by then."""
         calls, extra = self.slot._calls, dict[str, Any]()
@@ -58,3 +80,10 @@ class Borrowed:
             return calls.submit_save(copied.result)
 
         return commit
+
+
+def _use_threads(engine: object, threads: int) -> int:
+    """Runs on a rank, and returns how many it had."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    return before

@@ -37,10 +37,16 @@ class LocalSampler(BatchingSampler):
         self._max_sequences = whole_number("max_sequences", max_sequences, 1)
         self.folder = None if folder is None else os.path.expanduser(folder)
 
+    def cores_taken(self, model: Served) -> int:
+        return self._threads if self._gpu(model) is None else 0
+
     def _launch(self, model: Served) -> ProcessMesh:
+        settings = GeneratorSettings(model, self._max_sequences, self._threads)
+        return ProcessMesh(Layout.here(1), [self._gpu(model)], Generator, [settings])
+
+    def _gpu(self, model: Served) -> int | None:
         gpus = self._gpus
         if gpus is None:
             present = range(torch.cuda.device_count() if model.on_gpus else 0)
             gpus = tuple(gpu for gpu in present if gpu not in model.busy_gpus) or model.busy_gpus
-        settings = GeneratorSettings(model, self._max_sequences, self._threads)
-        return ProcessMesh(Layout.here(1), [gpus[-1] if gpus else None], Generator, [settings])
+        return gpus[-1] if gpus else None

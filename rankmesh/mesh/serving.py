@@ -44,7 +44,7 @@ def open_policy(slot: "Slot", sampler: Sampler | None) -> Call[Policy]:
             if driver.ended:
                 publisher.close()
                 raise ConfigError(driver.ended)
-            call.set_result(following(publisher, text, lambda: slot.step, lambda: copy_weights(slot), seed))
+            call.set_result(following(publisher, text, lambda: serving.stamp(slot), lambda: copy_weights(slot), seed))
         except BaseException as error:
             call.set_exception(error)
 

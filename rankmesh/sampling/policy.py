@@ -14,6 +14,9 @@ from rankmesh.sampling.text import Text
 from rankmesh.spec.errors import ConfigError, DataError
 from rankmesh.spec.options import real_number, whole_number
 
+# A slot's step, and what changes whenever its weights may have. The step alone does not: `zero_grad` can take it back.
+Stamp = Callable[[], tuple[int, object]]
+
 
 class Policy:
     """Generates text from a slot's weights. Get one from `slot.policy()`; a rollout is given its own."""
@@ -145,26 +148,27 @@ def _on_own_thread(work: Any) -> list[Completion]:
 class Follower:
     """Chooses the version of the slot's present step, and publishes it if no request has needed it before."""
 
-    def __init__(self, publisher: Publisher, step: Callable[[], int], copy: Callable[[], Future[Write] | None]) -> None:
-        self._publisher, self._step, self._copy = publisher, step, copy
+    def __init__(self, publisher: Publisher, stamp: Stamp, copy: Callable[[], Future[Write] | None]) -> None:
+        self._publisher, self._stamp, self._copy = publisher, stamp, copy
         self._lock = threading.Lock()
         self._version: Version | None = None
+        self._published: object = None
 
     def __call__(self) -> Version:
         with self._lock:
-            step, before = self._step(), self._version
-            if before is None or before.number != step or (before.loaded.done() and before.loaded.exception()):
-                self._version = self._publisher.publish(step, self._copy())
+            stamp, before = self._stamp(), self._version
+            if before is None or stamp != self._published or (before.loaded.done() and before.loaded.exception()):
+                self._version, self._published = self._publisher.publish(stamp[0], self._copy()), stamp
                 if before:
                     self._publisher.release(before)
             return self._publisher.hold(self._version)
 
 
 def following(
-    publisher: Publisher, text: Text, step: Callable[[], int], copy: Callable[[], Future[Write] | None], seed: Any
+    publisher: Publisher, text: Text, stamp: Stamp, copy: Callable[[], Future[Write] | None], seed: Any
 ) -> Policy:
     """A policy that owns `publisher`. It returns once the present weights are loaded."""
-    choose = Follower(publisher, step, copy)
+    choose = Follower(publisher, stamp, copy)
     try:
         (version := choose()).loaded.result()
     except BaseException:

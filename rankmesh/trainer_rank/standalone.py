@@ -62,7 +62,7 @@ class RankSlot(SlotAttributes):
         return self._driver.export(url, merge)()
 
     def policy(self, sampler: Sampler | None = None) -> Policy:
-        return rank_policy(self._driver, lambda: self.step, sampler)
+        return rank_policy(self, sampler)
 
     def snapshot(self, name: str) -> "RankSlot":
         return RankSlot(self._driver.snapshot(name)())

@@ -70,8 +70,8 @@ class Loop:
         """Returns or raises once the last step is saved, unless the ranks, the store or that step itself failed."""
         try:
             ending = self._train()
-            if ending in ("solved", "hopeless") and self._options.eval_scenarios is not None:
-                self._evaluate_last()
+            if ending in ("solved", "hopeless"):
+                self._end_early()
             self._await_evaluation(ending != "moving")
         except (MeshError, CheckpointError):
             raise
@@ -163,8 +163,11 @@ class Loop:
         stage, self._evaluated_step = self._stage, self._step
         self._evaluation = Evaluation(self._options, stage.rollouts, stage.publisher, self._version, self._step)
 
-    def _evaluate_last(self) -> None:
-        if self._step > self._evaluated_step:
+    def _end_early(self) -> None:
+        if self._step == 0:
+            url = self._stage.out.child(step_folder(self._slot.step)).url
+            self._saves.append(self._slot.save(url, self._supply.state().as_extra({})))
+        elif self._options.eval_scenarios is not None and self._step > self._evaluated_step:
             self._evaluate()
 
     def _await_evaluation(self, patient: bool) -> None:

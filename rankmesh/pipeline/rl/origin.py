@@ -1,13 +1,17 @@
 """Where a run starts or resumes from, at first and after each fault."""
 
+import logging
+
 from rankmesh.checkpoint.layout import MANIFEST
 from rankmesh.checkpoint.reader import Checkpoint
-from rankmesh.checkpoint.store import Store
+from rankmesh.checkpoint.store import Store, open_store
 from rankmesh.mesh.borrowed import Borrowed
 from rankmesh.mesh.slot import Slot
 from rankmesh.pipeline.rl.options import Options
 from rankmesh.pipeline.rl.state import RunState
 from rankmesh.spec.errors import CheckpointNotFound, ConfigError
+
+log = logging.getLogger("rankmesh")
 
 
 class Origin:
@@ -37,10 +41,20 @@ class Origin:
             raise ConfigError(f"out={self._out.url} is one checkpoint. Give the run's folder, which holds it.")
         return checkpoint
 
+    def resumable(self) -> Checkpoint | None:
+        """A run that ended before its first step has nothing to keep, so the next may differ in any way."""
+        checkpoint = self.newest()
+        if checkpoint and RunState.of(checkpoint).first_step == checkpoint.step:
+            _clear(open_store(checkpoint.url))
+            return None
+        return checkpoint
+
     def begin(self, checkpoint: Checkpoint | None) -> RunState:
         slot, options = self._policy.slot, self._options
         if checkpoint:
             self._refuse_changes(checkpoint, state := RunState.of(checkpoint))
+            if state.scenarios != len(options.scenarios):
+                log.warning("There are %d scenarios, not %d as before.", len(options.scenarios), state.scenarios)
             self._policy.reload(checkpoint.url)
         else:
             state = RunState(slot.step, len(options.scenarios), options.seed)
@@ -74,7 +88,6 @@ class Origin:
         compared = {
             "the base model's weights": (saved.base.identity, self._policy.base.identity),
             "the slot's settings": (saved.lora or "a full slot", self._policy.lora or "a full slot"),
-            "the number of scenarios": (state.scenarios, len(options.scenarios)),
             "seed": (state.seed, options.seed),
         }
         if changes := "".join(f"\n  {what}: {old}, now {new}" for what, (old, new) in compared.items() if old != new):

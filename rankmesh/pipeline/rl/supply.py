@@ -32,6 +32,7 @@ class Supply:
     def __init__(self, options: Options, rollouts: Rollouts, state: RunState, step: int) -> None:
         """`step` is the slot's. Nothing starts before `published`."""
         self._options, self._rollouts, self._state = options, rollouts, state
+        state.scenarios = len(options.scenarios)
         self._order, self._failures = ScenarioOrder(state.scenarios, state.seed), Failures(options.most_rollouts)
         self._next_step, self._last_step = step, state.first_step + options.steps
         self._published: int | None = None

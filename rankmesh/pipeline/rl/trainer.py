@@ -10,6 +10,7 @@ from typing import Any
 from rankmesh.checkpoint.store import Url, check_store, open_store
 from rankmesh.mesh.borrowed import Borrowed
 from rankmesh.mesh.process_mesh import described
+from rankmesh.mesh.sampler import LocalSampler
 from rankmesh.mesh.serving import open_publisher
 from rankmesh.mesh.slot import Slot
 from rankmesh.mesh.trainer import leaving_hosts
@@ -106,7 +107,7 @@ class PipelineTrainer:
         with ExitStack() as stack:
             self._display = stack.enter_context(closing(Display(self._options.steps, self._quiet)))
             self._origin = stack.enter_context(closing(Origin(self._out, self._options, policy, self._reference)))
-            checkpoint = self._origin.newest()
+            checkpoint = self._origin.resumable()
             state = self._origin.begin(checkpoint)
             if checkpoint:
                 self._display.say(f"Resuming from {checkpoint.url}")
@@ -152,8 +153,9 @@ class PipelineTrainer:
                 done = self.slot.step - state.first_step
                 self._journal: Journal = Journal(self._out, done, self._text, self._display, self._trackers)
                 loop = Loop(stage, state, self._journal)
-                if (ending := loop.run()) != "moving":
-                    return ending
+                with stage.policy.leaving_cores(self._sampler_cores(stage)):
+                    if (ending := loop.run()) != "moving":
+                        return ending
                 self._recovery.drop(leaving_hosts(stage.policy.trainer))
             except MeshError as error:
                 if loop:
@@ -165,3 +167,8 @@ class PipelineTrainer:
             if not (plan := self._recovery.replan()):
                 return "interrupted"
             self.restarts += 1
+
+    def _sampler_cores(self, stage: Stage) -> int:
+        """Those that it uses while the ranks train."""
+        sampler, overlaps = stage.publisher.sampler, self._options.max_staleness > 0
+        return sampler.cores_taken(stage.publisher.model) if overlaps and isinstance(sampler, LocalSampler) else 0

@@ -20,7 +20,7 @@ from rankmesh.trainer_rank.driver import Driver, SlotRecord
 from rankmesh.trainer_rank.engine import Engine
 from rankmesh.trainer_rank.generation.generator import Generator, GeneratorSettings
 from rankmesh.trainer_rank.ranks import Job
-from rankmesh.trainer_rank.slot_driver import SlotDriver
+from rankmesh.trainer_rank.slot_driver import SlotAttributes
 from rankmesh.trainer_rank.tokenizer import has_tokenizer, load_tokenizer
 
 MAX_SEQUENCES = 256
@@ -82,12 +82,16 @@ class ThreadSampler(BatchingSampler):
         return _InProcess(Generator(GeneratorSettings(model, MAX_SEQUENCES, None), 0, device), device)
 
 
-def rank_policy(of: SlotDriver, step: Callable[[], int], sampler: Sampler | None) -> Policy:
+def stamp(slot: SlotAttributes) -> tuple[int, object]:
+    return slot.step, (slot._driver.record.number, slot._driver.record.steps_made)
+
+
+def rank_policy(face: SlotAttributes, sampler: Sampler | None) -> Policy:
     """Each rank has its own sampler, and all draw the same seeds."""
-    driver, slot = of.policy(sampler), of.record
+    driver, slot = face._driver.policy(sampler), face._driver.record
 
     def copy() -> Future[Write] | None:
-        of.policy(sampler)
+        face._driver.policy(sampler)  # the slot may have been closed
         if slot.number is None:
             return None
         done: Future[Write] = Future()
@@ -96,6 +100,8 @@ def rank_policy(of: SlotDriver, step: Callable[[], int], sampler: Sampler | None
 
     text = text_of(driver, slot)
     publisher = Publisher(ThreadSampler() if sampler is None else sampler, served(driver, slot, is_here=True))
-    policy = following(publisher, text, step, copy, seed=f"{slot.name} {step()} {next(driver.numbers)}")
+    policy = following(
+        publisher, text, partial(stamp, face), copy, seed=f"{slot.name} {face.step} {next(driver.numbers)}"
+    )
     driver.policies.append(policy.close)
     return policy

@@ -157,6 +157,28 @@ def test_a_run_without_variance_saves_says_why_and_ends(trainer, tmp_path, capsy
     assert ending in capsys.readouterr().err
 
 
+def test_a_run_that_never_took_a_step_is_saved_and_does_not_bind_the_next(trainer, tmp_path):
+    async def lonely(policy, scenario):
+        return [rm.Trajectory(await policy.sample(scenario, max_tokens=1), 0)]
+
+    assert pipeline(trainer, tmp_path, lonely, patience=3).run() == []
+    assert rm.Checkpoint.open(tmp_path).extra["rl"]["groups"]["no_variance"] >= 3
+    assert len(pipeline(trainer, tmp_path, steps=1, seed=5).run()) == 1
+
+
+def test_a_failing_loss_saves_the_steps_before_it(trainer, tmp_path):
+    def advantages(rewards):
+        return np.subtract(rewards, fmean(rewards)) + 100 * run.slot.step
+
+    def loss(sample, output):
+        assert sample.advantages.max() < 50
+        return -(output.logprobs * sample.advantages).sum()
+
+    with pytest.raises(rm.StepError, match="AssertionError"):
+        (run := pipeline(trainer, tmp_path, loss=loss, advantages=advantages)).run()
+    assert rm.Checkpoint.open(tmp_path).step == 1
+
+
 def test_the_best_evaluated_checkpoint_is_kept_beside_the_last(trainer, tmp_path):
     async def judged(policy, scenario):
         (made,) = await policy.sample(scenario, max_tokens=1)
