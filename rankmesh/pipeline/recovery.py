@@ -25,12 +25,16 @@ class Plan(msgspec.Struct, frozen=True):
     hosts: list[str] | None
     topology: Topology
     max_tokens: int | None
+    must_recompute: bool = False
 
     def keywords(self) -> dict[str, Any]:
-        return msgspec.structs.asdict(self)
+        """Those of `Trainer`."""
+        keywords = {"hosts": self.hosts, "topology": self.topology, "max_tokens": self.max_tokens}
+        return keywords | ({"recompute": "always"} if self.must_recompute else {})
 
     def __str__(self) -> str:
         budget = f" and --max-tokens {self.max_tokens}" if self.max_tokens else ""
+        budget += " --recompute always" * self.must_recompute
         return f"on {', '.join(self.hosts) if self.hosts else 'this machine'} with {self.topology}{budget}"
 
 
@@ -54,7 +58,7 @@ class Recovery:
         self._lookout = Lookout(list(self._room), cluster.settings.folder, store)
         self._barred: set[str] = set()
         self._blamed: list[str | None] = []  # for each fault since the last new checkpoint
-        self._saved_step = -1
+        self._saved_step, self._must_recompute = -1, False
         self.plan = self._plan_for(list(self._room))
 
     def close(self) -> None:
@@ -116,14 +120,17 @@ class Recovery:
     def _plan_for(self, hosts: list[str]) -> Plan:
         settings = self._cluster.settings
         if not self._room:
-            return Plan(None, settings.topology, self._max_tokens)
+            return Plan(None, settings.topology, self._max_tokens, self._must_recompute)
         ranks = sum(self._room[host] for host in hosts)
-        return Plan(hosts, nearest_within(settings.folder.shape, settings.topology, ranks), self._max_tokens)
+        topology = nearest_within(settings.folder.shape, settings.topology, ranks)
+        return Plan(hosts, topology, self._max_tokens, self._must_recompute)
 
     def _shrink(self, too_many: int, certain: MeshError | None) -> None:
         """The kernel's killer may have had another cause, so only a failed allocation can end the run here."""
         if too_many > self.least_tokens:
             self._max_tokens = max(too_many // 2, self.least_tokens)
+        elif too_many and self._cluster.settings.recompute is None and not self._must_recompute:
+            self._must_recompute = True
         elif certain:
             cure = "Use more --cp, or a lower --max-length with --truncate."
             raise self._giving_up(f"the longest sample alone does not fit in memory. {cure}\n{described(certain)}")

@@ -1,16 +1,22 @@
 """`rankmesh train` through real faults. `scripts/chaos` does the same with many more, and `test_recovery.py` plans."""
 
 import json
+import resource
 import signal
 import time
+from contextlib import suppress
 
+import numpy as np
 import psutil
 import pytest
 
 import rankmesh as rm
 from rankmesh.cli.main import run
+from rankmesh.cli.progress import ProgressDisplay
 from rankmesh.mesh.processes import has_ended
+from rankmesh.pipeline.order import BatchOrder
 from tests.hosts import Worker, cluster_certs, running, wait_until
+from tests.models import save_tiny_model
 from tests.runs import Run, logged_steps, train_arguments, weight_error
 
 
@@ -55,20 +61,44 @@ def test_a_run_outlives_a_dead_host_takes_it_back_and_leaves_a_preempted_one(arg
     assert weight_error(out, tmp_path / "calm") < 1e-4
 
 
-def test_a_run_whose_ranks_keep_dying_gives_up(arguments, tmp_path):
-    def rank():
-        for process in psutil.Process(training.process.pid).children(recursive=True):
-            if process.status() != psutil.STATUS_ZOMBIE and "rankmesh.mesh.rank_process" in process.cmdline():
+def a_rank(controller=None):
+    for process in psutil.Process(controller).children(recursive=True):
+        with suppress(psutil.Error):
+            if "rankmesh.mesh.rank_process" in process.cmdline():
                 return process
+    return None
 
+
+def test_a_run_whose_ranks_keep_dying_gives_up(arguments, tmp_path):
     with Run([*arguments, "--out", tmp_path / "run", "--steps", 10**6, "--max-restarts", 1]) as training:
         training.expect("^step 1/")
-        rank().kill()
+        a_rank(training.process.pid).kill()
         training.expect(r"^Restarting on this machine with dp=1, from (the beginning|step)")
-        wait_until(rank).kill()
+        wait_until(lambda: a_rank(training.process.pid)).kill()
         assert training.wait() == 1
     assert "MeshError: Giving up: 1 restart in a row reached no new checkpoint" in training.output
     assert "trainer.restart()" not in training.output
+
+
+def test_a_lack_of_memory_between_collectives_restarts_with_a_smaller_budget(tmp_path, monkeypatch, capsys):
+    """Step 1 has short rows. Then one rank's address space is limited, and step 2 has long ones."""
+    short, _ = BatchOrder([np.array([row]) for row in range(16)], 8, seed=0).epoch(0)
+    rows = [{"tokens": [row] + [7] * (1 if row in short else 99)} for row in range(16)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def limit(display, row):
+        if row["step"] == 1:
+            a_rank().rlimit(resource.RLIMIT_AS, (a_rank().memory_info().vms + (100 << 20), resource.RLIM_INFINITY))
+
+    monkeypatch.setattr(ProgressDisplay, "step", limit)
+    model = save_tiny_model(tmp_path / "model", intermediate_size=16384)
+    flags = {"model": model, "data": tmp_path / "rows.jsonl", "out": tmp_path / "run", "devices": "cpu", "tp": 2}
+    flags |= {"max-tokens": 9999, "recompute": "never", "save-every": 1}
+    assert run(["train", *(f"--{name}={value}" for name, value in flags.items())]) == 0
+    output = capsys.readouterr().out
+    assert "ran out of memory" in output
+    assert "Restarting on this machine with tp=2 and --max-tokens 400, from " in output
+    assert logged_steps(tmp_path / "run") == [1, 2]
 
 
 def test_a_run_branches_off_an_earlier_checkpoint_with_the_command_that_it_holds(arguments, tmp_path, capsys):

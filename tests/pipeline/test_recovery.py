@@ -18,7 +18,7 @@ def recovery(tiny_model, monkeypatch):
     monkeypatch.setattr(Lookout, "_look_out", lambda self: None)
 
     def make(topology=Topology(dp=3, tp=2), hosts="abc", **options):  # noqa: B008
-        settings = SimpleNamespace(folder=open_model(tiny_model()), topology=topology, max_tokens=None)
+        settings = SimpleNamespace(folder=open_model(tiny_model()), topology=topology, max_tokens=None, recompute=None)
         layout = SimpleNamespace(shares=[SimpleNamespace(ranks=2)])
         cluster = SimpleNamespace(settings=settings, layout=layout, gpus=dict.fromkeys(hosts, 0))
         return Recovery(cluster, None, RestartOptions(**options), 100, SimpleNamespace(signal=None), print)
@@ -65,6 +65,7 @@ def test_running_out_of_memory_halves_the_budget_down_to_the_longest_sample(reco
     assert after(run, fault("out of memory", "a"), packed_tokens=700).max_tokens == 350
     assert after(run, MeshOutOfMemory("", 340)).max_tokens == 170
     assert after(run, MeshOutOfMemory("", 170)).max_tokens == 100
+    assert after(run, MeshOutOfMemory("", 100)).keywords()["recompute"] == "always"
     with pytest.raises(MeshError, match=r"longest sample alone does not fit.*--cp"):
         after(run, MeshOutOfMemory("", 100))
 
