@@ -11,7 +11,7 @@ from rankmesh.mesh.hosts.address import checked_hosts
 from rankmesh.mesh.hosts.client import host_error
 from rankmesh.mesh.hosts.spread import spread
 from rankmesh.mesh.layout import STALL_SECONDS, Layout
-from rankmesh.spec.errors import ConfigError
+from rankmesh.spec.errors import ConfigError, HostError
 from rankmesh.spec.options import real_number
 from rankmesh.spec.topology import Topology
 from rankmesh.trainer_rank.settings import Devices, Settings, resolve_settings, usable_gpus
@@ -23,6 +23,7 @@ class Cluster(msgspec.Struct, frozen=True):
     layout: Layout
     gpus: dict[str, int]  # how many each given host may use, be it idle; empty for this machine
     host_settings: dict[str, Settings]  # with each host's copy of the model, and its GPUs
+    least_gpus: dict[str, int] = {}  # how many each must have for those to be among them
 
     @property
     def hosts(self) -> list[str] | None:
@@ -58,13 +59,14 @@ def _over_hosts(model: Url, topology: Topology | None, hosts: list[survey.Host],
     settings = resolve_settings(model, topology=topology, host_gpus=gpus[hosts[0].address], local_ranks=1, **options)
     if (counts := spread(topology, list(sizes.values()))) is None:
         have = ", ".join(f"{address} has {size}" for address, size in sizes.items())
-        raise ConfigError(f"{topology} needs {topology.ranks} GPUs, but {have}. Add hosts, or use fewer ranks.")
+        poorer = [address for address, size in sizes.items() if size == min(sizes.values())]
+        raise HostError(f"{topology} needs {topology.ranks} GPUs, but {have}. Add hosts, or use fewer ranks.", poorer)
     layout = Layout.over(hosts, counts)
     used = {share.name: share.ranks for share in layout.shares}
-    survey.check_links(list(used))
-    folders = survey.open_model_on(list(used), settings.folder)
+    survey.check_links(list(sizes))
+    folders = survey.open_model_on(list(sizes), settings.folder)
     own = {host: replace(settings, folder=folders[host], gpus=gpus[host][:ranks]) for host, ranks in used.items()}
-    return Cluster(settings, layout, sizes, own)
+    return Cluster(settings, layout, sizes, own, {host: max(used, default=-1) + 1 for host, used in gpus.items()})
 
 
 def gpus_of(hosts: Sequence[survey.Host], devices: Devices) -> dict[str, tuple[int, ...]]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from rankmesh.mesh.hosts.channel import Channel
-from rankmesh.mesh.hosts.client import connect, request
+from rankmesh.mesh.hosts.client import Dialer, request
 from rankmesh.mesh.hosts.protocol import Claim, Grant, Keep, Release, Released, grant
 from rankmesh.mesh.pipe import HostShare, Start
 from rankmesh.mesh.supervision.judge import SILENT_SECONDS
@@ -46,13 +46,13 @@ class LocalHost:
 class RemoteHost:
     """The connection is the lease: the worker ends the ranks when it closes or falls silent."""
 
-    def __init__(self, start: Start, share: HostShare) -> None:
-        self.name = share.name
+    def __init__(self, start: Start, share: HostShare, dialer: Dialer) -> None:
+        self.name, self._dialer = share.name, dialer
         self._claim = Claim(share.name, start.token, start.controller, share.machine_ranks, start.paths)
         self._channel: Channel | None = None
 
     async def claim(self) -> Grant:
-        self._channel, _ = await connect(self.name)
+        self._channel, _ = await self._dialer.connect(self.name)
         return await request(self._channel, self.name, self._claim, Grant)
 
     async def beat(self) -> Beat:

@@ -30,7 +30,7 @@ class Layout(msgspec.Struct, frozen=True):
         for host, count in zip(hosts, counts, strict=True):
             on_machine[host.greeting.machine] += count
         shares = [
-            HostShare(host.address, count, on_machine[host.greeting.machine])
+            HostShare(host.address, count, on_machine[host.greeting.machine], host.located.target)
             for host, count in zip(hosts, counts, strict=True)
             if count
         ]

@@ -17,6 +17,7 @@ class HostShare(msgspec.Struct, frozen=True):
     name: str  # a worker's address, or the name of the controller's machine
     ranks: int
     machine_ranks: int  # with those of other workers on its machine, which share its cores and memory
+    target: str = ""  # where other hosts try their link to it
 
 
 class Start(msgspec.Struct, frozen=True):

@@ -8,7 +8,6 @@ import select
 import shutil
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -112,14 +111,13 @@ class ProcessMesh:
         self._relay_process = psutil.Process(self._relay.pid)
 
     def _start(self, layout: Layout, gpus: Sequence[int | None], make: Any, each: Sequence[Any]) -> None:
-        installed = (sys.prefix, sys.base_prefix)
         start = Start(
             hosts=layout.shares,
             local=None if layout.tls_environment else processes.rank_environment(self._size, "lo"),
             token=layout.token,
             controller=f"process {os.getpid()} on {socket.gethostname()}",
             folder=os.getcwd(),
-            paths=[path for path in map(os.path.abspath, sys.path) if not path.startswith(installed)],
+            paths=processes.own_module_paths(),
             stall_seconds=layout.stall_seconds,
         )
         with suppress(OSError):
@@ -202,6 +200,7 @@ class ProcessMesh:
         """A relay that ends by itself has done this. The kernel kills the ranks of one that did not."""
         self._relay.kill()
         self._relay.wait()
+        processes.kill_groups(self._local_processes)
         deadline = time.monotonic() + _STOP_SECONDS
         while not all(map(processes.has_ended, self._local_processes)) and time.monotonic() < deadline:
             time.sleep(0.01)

@@ -2,10 +2,14 @@
 
 import getpass
 import os
+import signal
+import site
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -82,3 +86,16 @@ def kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
+
+
+def kill_groups(ranks: Iterable[psutil.Process]) -> None:
+    """Each rank leads a group, which holds its children even after it has died."""
+    for rank in ranks:
+        with suppress(OSError):
+            os.killpg(rank.pid, signal.SIGKILL)
+
+
+def own_module_paths() -> list[str]:
+    """Where this process finds modules that are not installed, which another host may have under the same paths."""
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    return [path for path in map(os.path.abspath, sys.path) if not any(map(Path(path).is_relative_to, installed))]

@@ -9,13 +9,17 @@ import runpy
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
 
 from rankmesh.mesh.supervision.pulse import connect_to_watch
 
 if __name__ == "__main__":
     # A scheduler that preempts a job signals all its processes. The ranks must live to write the last checkpoint.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # It takes a handler, since what a loss starts would inherit SIG_IGN.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+        os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
     with connect_to_watch("output") as output:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())

@@ -14,14 +14,15 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from rankmesh.mesh.actor import PIECE_BYTES, Crash, Parked
+from rankmesh.mesh.actor import PIECE_BYTES, Parked
 from rankmesh.mesh.holding import HeldHost, LocalHost, RemoteHost
-from rankmesh.mesh.hosts.client import broken_links
+from rankmesh.mesh.hosts.client import Dialer
 from rankmesh.mesh.pipe import Ask, News, Piece, Pipe, Start
 from rankmesh.mesh.spawn import spawn_actors
 from rankmesh.mesh.supervision.judge import SUSPECT_SECONDS, Judge
@@ -35,13 +36,16 @@ class Relay:
     def __init__(self, pipe: Pipe, start: Start, controller_pid: int) -> None:
         self._pipe, self._start, self._controller_pid = pipe, start, controller_pid
         self._judge = Judge([host.name for host in start.hosts for _ in range(host.ranks)], start.stall_seconds)
-        self._hosts: list[HeldHost] = [(LocalHost if start.local else RemoteHost)(start, host) for host in start.hosts]
+        self._dialer = None if start.local else Dialer()
+        self._hosts: list[HeldHost] = [
+            RemoteHost(start, host, self._dialer) if self._dialer else LocalHost(start, host) for host in start.hosts
+        ]
         self._loop, self._writer = asyncio.get_running_loop(), ThreadPoolExecutor(1)
         self._actors: asyncio.Future[list[Any]] = self._loop.create_future()
         self._outcome: asyncio.Future[Fault | None] = self._loop.create_future()
         self._tasks: set[asyncio.Task[None]] = set()
         self._leaving: set[str] = set()
-        self._failing = False
+        self._failing, self._passing_on = False, 0
 
     async def run(self) -> None:
         threading.Thread(target=self._read_asks, daemon=True).start()
@@ -99,7 +103,7 @@ class Relay:
         try:
             self._actors.set_result(await asyncio.to_thread(spawn_actors, self._start, grants))
         except Exception as error:
-            await self._failed(0, Crash(f"Monarch could not start it: {error}"))
+            await self._fail(partial(Fault, "failed", f"Monarch could not start the ranks: {error}"))
 
     async def _listen(self, host: HeldHost) -> None:
         try:
@@ -118,6 +122,8 @@ class Relay:
         # A child that the controller forked may hold the pipe open after the controller has died.
         while os.getppid() == self._controller_pid:
             await asyncio.sleep(TICK_SECONDS)
+            if self._passing_on:  # it is the controller that is slow, or suspended
+                self._judge.heard()
             if fault := self._judge.tick():
                 return self._end(await self._cut() or fault)
         self._end(None)
@@ -132,10 +138,12 @@ class Relay:
                 await asyncio.sleep(SUSPECT_SECONDS)
 
     async def _cut(self) -> Fault | None:
-        names = [host.name for host in self._hosts]
-        links = await broken_links(names)
+        if self._dialer is None:
+            return None
+        targets = {host.name: host.target for host in self._start.hosts}
+        links = await self._dialer.broken_links(targets)
         if links and self._judge.still_seconds < SUSPECT_SECONDS:  # a busy network may only have dropped the probe
-            links = sorted(set(links) & set(await broken_links(names)))
+            links = sorted(set(links) & set(await self._dialer.broken_links(targets)))
         return self._judge.cut(links) if links else None
 
     async def _pass_on_news(self) -> None:
@@ -157,8 +165,10 @@ class Relay:
     async def _ask(self, ask: Ask, rank: int, actor: Any, in_turn: bool) -> None:
         async def pass_on(payload: bytes, last: bool) -> None:
             if in_turn:
-                self._judge.heard_from(rank, finished=last)
+                self._judge.heard(finished=rank if last else None)
+            self._passing_on += 1
             await self._send(Piece(ask.number, rank, last), payload)
+            self._passing_on -= 1
 
         try:
             reply = await getattr(actor, ask.endpoint).call_one(ask.messages[rank])
@@ -169,14 +179,14 @@ class Relay:
                     await pass_on(await actor.piece.call_one(reply.number, start), start + PIECE_BYTES >= reply.size)
                 return None
         except Exception as error:
-            reply = Crash(f"Monarch has lost it: {error}")
-        await self._failed(rank, reply)
+            return await self._fail(partial(self._judge.gone, rank, str(error)))
+        await self._fail(partial(self._judge.failed, rank, reply.trace, reply.error))
 
-    async def _failed(self, rank: int, crash: Crash) -> None:
+    async def _fail(self, unless_explained: Callable[[], Fault]) -> None:
         if not self._failing:
             self._failing = True
             await asyncio.sleep(_CAUSE_SECONDS)
-            self._end(await self._cut() or self._judge.failed(rank, crash.trace, crash.error))
+            self._end(await self._cut() or unless_explained())
 
 
 async def _main(descriptor: int, controller_pid: int) -> None:

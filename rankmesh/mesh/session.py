@@ -28,10 +28,12 @@ class Session:
         self.calls.drain()
         if self.mesh.fault:
             self.calls.mark_read(self.mesh.fault)
-        self.driver.ended = "The ranks were restarted, which ended their slots. Get new ones from trainer.load()."
+        before = self.driver
+        before.ended = "The last restart() failed, so there are no ranks. Call it again."
         self.mesh.close()
         self.driver.close_policies()
         self._start(cluster)
+        before.ended = "The ranks were restarted, which ended their slots. Get new ones from trainer.load()."
 
     def close(self, interrupted: bool = False) -> BaseException | None:
         """Finish the pending calls and end the ranks. Returns the first failure that nobody has read."""

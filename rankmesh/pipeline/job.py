@@ -239,14 +239,21 @@ def describe(job: Job) -> list[str]:
 def _entries(flag: str, store: Store) -> dict[str, int | None]:
     """A folder that cannot be listed is a mistake in the command, not a failure of the run."""
     try:
-        return store.entries()
+        return _impatient(store).entries()
     except CheckpointError as error:
         raise ConfigError(f"{flag}: {error}") from None
 
 
 def _check_writable(flag: str, store: Store) -> None:
     try:
-        store.check_writable()
+        _impatient(store).check_writable()
     except CheckpointError as error:
         raise ConfigError(f"{flag}: {error}") from None
     store.remove_if_empty()
+
+
+def _impatient(store: Store) -> Store:
+    """Before a run begins, a store that does not answer is most likely a mistyped one."""
+    same = open_store(store.url)
+    same.retry_seconds = 0
+    return same

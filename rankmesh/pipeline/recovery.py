@@ -13,11 +13,12 @@ from rankmesh.mesh.process_mesh import described
 from rankmesh.pipeline.dataset import count
 from rankmesh.pipeline.restart_options import RestartOptions
 from rankmesh.pipeline.stop import StopRequest
-from rankmesh.spec.errors import HostError, MeshError, MeshOutOfMemory
+from rankmesh.spec.errors import CheckpointError, HostError, MeshError, MeshOutOfMemory
 from rankmesh.spec.fit import nearest_within
 from rankmesh.spec.topology import Topology
 
 _WAIT_SECONDS = 120.0
+_STORE_POLL_SECONDS = 5.0
 _STRIKES = 3  # faults in a row on one host, after which its hardware is the likeliest cause
 
 
@@ -50,14 +51,16 @@ class Recovery:
         stop: StopRequest,
         say: Callable[[str], None],
     ) -> None:
+        self._store = store
         self._cluster, self._options, self._stop, self._say = cluster, options, stop, say
         self.least_tokens, self._max_tokens = least_tokens, cluster.settings.max_tokens
         # A CPU host keeps to its share, which is all that is known to fit in its memory.
         most = max(share.ranks for share in cluster.layout.shares)
         self._room = {host: gpus or most for host, gpus in cluster.gpus.items()}
-        self._lookout = Lookout(list(self._room), cluster.settings.folder, store)
+        self._lookout = Lookout(cluster.least_gpus, cluster.settings.folder, store)
         self._barred: set[str] = set()
         self._blamed: list[str | None] = []  # for each fault since the last new checkpoint
+        self._wait_seconds = _WAIT_SECONDS if options.wait_for_hosts is None else options.wait_for_hosts
         self._saved_step, self._must_recompute = -1, False
         self.plan = self._plan_for(list(self._room))
 
@@ -71,6 +74,17 @@ class Recovery:
 
     def drop(self, hosts: list[str]) -> None:
         self._lookout.miss(hosts)
+
+    def await_store(self) -> None:
+        """What took the hosts may have cut the controller off from its store too. It waits as long as for them."""
+        deadline = time.monotonic() + self._wait_seconds
+        while time.monotonic() < deadline and not self._stop.signal:
+            try:
+                self._store.entries()
+                return
+            except CheckpointError as error:
+                self._say(f"Waiting for the store. {error}")
+                time.sleep(_STORE_POLL_SECONDS)
 
     def record(self, error: MeshError, saved_step: int, packed_tokens: int) -> None:
         """Raises if that was one fault too many. `packed_tokens` is the size of a recent step, if one is known."""
@@ -99,8 +113,7 @@ class Recovery:
 
     def replan(self) -> Plan | None:
         """Waits if no host is left. None if the run is asked to stop meanwhile."""
-        seconds = _WAIT_SECONDS if self._options.wait_for_hosts is None else self._options.wait_for_hosts
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + (seconds := self._wait_seconds)
         if self._room and not self._usable():
             self._barred.clear()
         if self._room and not self._usable() and seconds:

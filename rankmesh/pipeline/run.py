@@ -75,12 +75,13 @@ class SupervisedRun:
                 leaving = leaving_hosts(self._trainer)
         except MeshError as error:
             self._interrupted = self._interrupted or time.monotonic()
+            self.say(described(error))
+            self._recovery.await_store()
             self.job = self.job.caught_up()
             self._pruner.prune()
             if self.job.done >= self.job.last_step and not export:
                 return None
             self._recovery.record(error, self.job.done, self._packed_tokens)
-            self.say(described(error))
             return self._next_plan("Restarting", self._loss())
         if self._stop.signal or self.job.done >= self.job.last_step:
             return None
@@ -103,6 +104,7 @@ class SupervisedRun:
 
     def _next_plan(self, verb: str, loss: str) -> Plan | None:
         self._unsaved.clear()
+        self._stop.undefer("Stopped during a restart. The same command again resumes from the last checkpoint.")
         if plan := self._recovery.replan():
             self.restarts += 1
             origin = f"step {self.job.done}" if self.job.done else "the beginning"

@@ -19,7 +19,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: int | None = None
-        self._deferred = False
+        self._deferred, self._farewell = False, "Stopped before training began."
         self._when = 0.0
         self._before: dict[int, Any] = {}
 
@@ -37,12 +37,16 @@ class StopRequest:
         for number in self._before:  # again, as native libraries install their own handlers when they start
             signal.signal(number, self._handle)
 
+    def undefer(self, farewell: str) -> None:
+        """Until the next `defer`, there is nothing to save."""
+        self._deferred, self._farewell = False, farewell
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self._deferred and self.signal is None:
             self.signal, self._when = number, time.monotonic()
             _say("Stopping: finishing the steps under way, then saving. Interrupt again to exit without saving.")
         elif time.monotonic() - self._when > _ECHO_SECONDS:
-            _say("Stopped without saving." if self._deferred else "Stopped before training began.", leaving=True)
+            _say("Stopped without saving." if self._deferred else self._farewell, leaving=True)
             os._exit(128 + number)
 
 

@@ -85,6 +85,13 @@ def test_bad_arguments_make_no_certificates(tmp_path, arguments):
     assert not (tmp_path / "certs").exists()
 
 
+@pytest.mark.parametrize("folder", ["", "s3://bucket/certs"])
+def test_keys_are_never_written_to_a_place_that_was_not_meant(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    assert run(["certs", folder, "--hosts", "a"]) == 2
+    assert not list(tmp_path.iterdir())
+
+
 def test_hosts_get_one_spelling():
     assert checked_hosts([" Node-1.lan:07000", "[FD00:0::5]:1"]) == ("node-1.lan:7000", "[fd00::5]:1")
     assert own_interface("127.0.0.7") == ("127.0.0.7", "lo")

@@ -108,6 +108,16 @@ def test_a_long_step_on_a_starved_processor_is_no_hang_and_its_slow_rank_is_name
     assert 0.3 < metrics["wait_seconds"] / metrics["run_seconds"] < 0.7  # one of two ranks had nothing to do
 
 
+def test_what_a_loss_starts_can_be_terminated_though_the_rank_cannot(trainer):
+    def loss(sample, output):
+        os.kill(os.getpid(), signal.SIGTERM)
+        child = subprocess.Popen(["sleep", "60"])
+        child.terminate()
+        return output.logprobs.sum(), {"status": child.wait(2)}
+
+    assert trainer.base.evaluate(BATCH, loss).result().metrics["status"] == 2 * -signal.SIGTERM
+
+
 def test_a_short_stop_is_no_fault(trainer):
     pid = trainer.ranks()[0].pid
     os.kill(pid, signal.SIGSTOP)

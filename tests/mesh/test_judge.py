@@ -28,7 +28,7 @@ def verdict(*ranks, seconds=1000, stall_seconds=300):
     judge = Judge(HOSTS, stall_seconds)
     judge.command_sent()
     for rank in (rank for rank, state in enumerate(ranks) if state is None):
-        judge.heard_from(rank, finished=True)
+        judge.heard(finished=rank)
     for now in (tick * TICK_SECONDS for tick in range(int(seconds / TICK_SECONDS))):
         judge.hear("a:1", Beat([state(rank, now) for rank, state in enumerate(ranks) if state]))
         if fault := judge.tick():
@@ -76,11 +76,11 @@ def test_a_cut_blames_the_host_that_lacks_the_most_links():
 
 def test_a_host_that_the_controller_does_not_hear_either_is_lost():
     judge = Judge(HOSTS, 300)
-    judge.hear("b:1", Beat())
-    assert judge.cut([("a:1", "b:1")]).kind == "cut"
+    judge.hear("a:1", Beat())
+    assert judge.cut([("b:1", "a:1")]).kind == "cut"
     for _ in range(8):
         judge.tick()
-    assert judge.cut([("a:1", "b:1")]).kind == "lost"
+    assert judge.cut([("b:1", "a:1")]).text.startswith("Host a:1 is lost")
 
 
 def test_what_ranks_say_alike_is_shown_once_and_repeats_are_counted():

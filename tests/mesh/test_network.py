@@ -1,6 +1,7 @@
 """Three hosts in network namespaces, each with its own copy of the model."""
 
 import shutil
+import subprocess
 
 import pytest
 
@@ -57,6 +58,18 @@ def test_a_stranger_gets_nothing_started(tiny_model, workers, hosts, network, tm
     with pytest.raises(rm.ConfigError, match=f"Host {hosts[2]}: it has closed the connection"):
         rm.Trainer(tiny_model(), hosts=hosts)
     assert not any(worker.descendants() or "Running" in worker.output() for worker in workers)
+
+
+def test_a_firewall_that_opens_only_the_workers_port_is_found_first(tiny_model, workers, hosts):
+    rules = [["sport", str(workers[1].port), "lookup", "main", "priority", "1"], ["blackhole", "priority", "2"]]
+    try:
+        for rule in rules:
+            subprocess.run([*workers[1].prefix, "ip", "rule", "add", "ipproto", "tcp", *rule], check=True)
+        with pytest.raises(rm.ConfigError, match=f"^Host {hosts[1]}: its worker answers, but its port"):
+            rm.Trainer(tiny_model(), hosts=hosts)
+    finally:
+        for priority in ("1", "2"):
+            subprocess.run([*workers[1].prefix, "ip", "rule", "delete", "priority", priority])
 
 
 def test_three_hosts_train_as_one_does_and_outlive_a_cut_link_and_a_lost_host(

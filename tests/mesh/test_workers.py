@@ -190,6 +190,22 @@ def test_ranks_on_every_host_end_when_the_controller_is_killed(tiny_model, worke
         child.kill()
 
 
+def test_a_worker_outlives_its_certificates_folder_and_leaves_nothing_when_it_is_killed(tiny_model, certs, tmp_path):
+    def loss(sample, output):
+        return output.logprobs.sum(), {"child": subprocess.Popen(["sleep", "300"]).pid}
+
+    with running([Worker(shutil.copytree(certs, tmp_path / "own"))]) as (worker,):
+        shutil.rmtree(tmp_path / "own")
+        with rm.Trainer(tiny_model(), hosts=[worker.address]) as trainer:
+            child = psutil.Process(int(trainer.base.evaluate(BATCH[:1], loss).result().metrics["child"]))
+            started, folder = worker.descendants(), worker.ranks()[0].environ()["TMPDIR"]
+            assert child in started
+            worker.crash()
+            with pytest.raises(rm.MeshError, match=f"Host {worker.address} is lost"):
+                trainer.base.evaluate(BATCH).result()
+            wait_until(lambda: all(map(has_ended, started)) and not os.path.exists(folder), 30)
+
+
 def test_the_doctor_measures_the_hosts_that_work_and_names_the_other(tiny_model, hosts, tmp_path, capsys):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -19,8 +19,8 @@ def recovery(tiny_model, monkeypatch):
 
     def make(topology=Topology(dp=3, tp=2), hosts="abc", **options):  # noqa: B008
         settings = SimpleNamespace(folder=open_model(tiny_model()), topology=topology, max_tokens=None, recompute=None)
-        layout = SimpleNamespace(shares=[SimpleNamespace(ranks=2)])
-        cluster = SimpleNamespace(settings=settings, layout=layout, gpus=dict.fromkeys(hosts, 0))
+        layout, gpus = SimpleNamespace(shares=[SimpleNamespace(ranks=2)]), dict.fromkeys(hosts, 0)
+        cluster = SimpleNamespace(settings=settings, layout=layout, gpus=gpus, least_gpus=gpus)
         return Recovery(cluster, None, RestartOptions(**options), 100, SimpleNamespace(signal=None), print)
 
     return make

@@ -20,7 +20,7 @@ def split_address(text: str, port_needed: bool = True, lowest_port: int = 1) -> 
         r"(?P<ip>[^:]*)(?::(?P<port>[^:]*))?", given
     )
     host, port = (match["ip"], match["port"]) if match else (given, None)
-    ip = _ip(host)
+    ip = _ip(host := host.removesuffix("."))
     if ip is None and (not _NAME.fullmatch(host) or re.fullmatch(r"[\d.]+", host)):
         raise ConfigError(f"{text!r} is not a host's address. Write it as node1:7000, 10.0.0.5:7000 or [fd00::5]:7000.")
     host = str(ip or host)

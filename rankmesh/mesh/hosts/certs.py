@@ -18,7 +18,7 @@ from rankmesh.spec.errors import ConfigError
 
 VARIABLE = "RANKMESH_CERTS"
 _AUTHORITY, _AUTHORITY_KEY, _CERTIFICATE, _KEY = "ca.pem", "ca-key.pem", "cert.pem", "key.pem"
-_MAKE = "Make them with `rankmesh certs DIR --hosts H,H`, and copy that folder to every host."
+_MAKE = "Make them with `rankmesh certs DIR --hosts H,H`, and copy its files (but for ca-key.pem) to every host."
 _AUTHORITY_DAYS = 3650
 _CLOCK_SKEW = timedelta(days=1)
 
@@ -43,6 +43,15 @@ class Certs(msgspec.Struct, frozen=True):
         files = {"CA": _AUTHORITY, "CERT": _CERTIFICATE, "KEY": _KEY}
         return {f"HYPERACTOR_TLS_{role}": os.path.join(self.folder, name) for role, name in files.items()}
 
+    def pinned_monarch_environment(self) -> dict[str, str]:
+        """For this process's children: copies in its memory, which stay as they are whatever happens to the folder."""
+        pinned = {}
+        for variable, file in self.monarch_environment().items():
+            os.fchmod(copy := os.memfd_create(variable), 0o600)
+            os.write(copy, _read(Path(file)))
+            pinned[variable] = f"/proc/{os.getpid()}/fd/{copy}"
+        return pinned
+
 
 def find_certs() -> Certs:
     if not (given := os.environ.get(VARIABLE, "").strip()):
@@ -52,6 +61,8 @@ def find_certs() -> Certs:
 
 def make_certs(folder: str, hosts: Iterable[str], days: int) -> Certs:
     """A folder that has an authority keeps it and its hosts, so that workers with the earlier files are trusted."""
+    if not folder.strip() or "://" in folder:
+        raise ConfigError(f"Certificates go to a folder on this machine, and {folder!r} is none.")
     path = Path(folder).expanduser().absolute()
     try:
         names = _names(_read_certificate(path / _CERTIFICATE)) if (path / _CERTIFICATE).exists() else ()

@@ -1,4 +1,4 @@
-"""Messages on a TLS connection."""
+"""Messages on a TLS connection, and waiting for them."""
 
 import asyncio
 import math
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from rankmesh.mesh.hosts.address import split_address
 from rankmesh.mesh.hosts.protocol import Message
 from rankmesh.mesh.supervision.reports import TICK_SECONDS
 
@@ -27,6 +28,16 @@ async def within(seconds: float, work: Awaitable[T]) -> T:
         raise TimeoutError
     finally:
         task.cancel()
+
+
+async def reaches(address: str, seconds: float) -> bool:
+    """By TCP alone, which the peer's kernel answers however busy its processors are."""
+    try:
+        _, writer = await within(seconds, asyncio.open_connection(*split_address(address)))
+    except OSError:
+        return False
+    writer.transport.abort()
+    return True
 
 
 class Channel:

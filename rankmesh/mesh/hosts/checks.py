@@ -6,6 +6,7 @@ import pickle
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,27 +14,20 @@ from rankmesh.checkpoint.identity import cached_identity, combine_identity, tens
 from rankmesh.checkpoint.model_folder import ModelFolder, open_model
 from rankmesh.checkpoint.store import open_store
 from rankmesh.mesh.hosts.address import own_interface, split_address
-from rankmesh.mesh.hosts.channel import within
-from rankmesh.mesh.hosts.protocol import Done, Locate, Located, OpenedModel, OpenModel, Probe, Probed, TryStore
+from rankmesh.mesh.hosts.channel import reaches
+from rankmesh.mesh.hosts.protocol import Done, OpenedModel, OpenModel, Probe, Probed, TryStore, versions
 from rankmesh.spec.errors import ConfigError, Error
 
 
-def locate(request: Locate) -> Located:
-    return Located(*own_interface(split_address(request.address)[0]))
+def locate(address: str, running: Mapping[str, str]) -> tuple[str, str]:
+    """Ranks import what is on the disk now, which must be what the worker has greeted with."""
+    if versions() != running:
+        raise ConfigError("its installation has changed since its worker started. Restart the worker.")
+    return own_interface(split_address(address)[0])
 
 
 async def probe(request: Probe) -> Probed:
-    """Only TCP, which the peer's kernel answers however busy its processors are."""
-
-    async def reaches(peer: str) -> bool:
-        try:
-            _, writer = await within(request.seconds, asyncio.open_connection(*split_address(peer)))
-        except OSError:
-            return False
-        writer.transport.abort()
-        return True
-
-    reached = await asyncio.gather(*map(reaches, request.peers))
+    reached = await asyncio.gather(*(reaches(peer, request.seconds) for peer in request.peers))
     return Probed([peer for peer, reachable in zip(request.peers, reached, strict=True) if not reachable])
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import TypeVar
 
 from rankmesh.mesh.hosts.address import split_address
@@ -15,7 +15,7 @@ from rankmesh.spec.errors import HostError
 T = TypeVar("T")
 
 ANSWER_SECONDS = 8.0
-_PROBE_SECONDS = 3.5  # TCP tries three times in this
+PROBE_SECONDS = 3.5  # TCP tries three times in this
 _WRONG_NAME, _EXPIRED = (62, 64), (9, 10)  # OpenSSL's codes
 
 
@@ -23,25 +23,52 @@ def host_error(address: str, reason: str) -> HostError:
     return HostError(f"Host {address}: {reason}", [address])
 
 
-async def connect(address: str, seconds: float = ANSWER_SECONDS) -> tuple[Channel, Greeting]:
-    (host, port), certs = split_address(address), find_certs()
-    context = certs.tls(serving=False)
-    try:
-        channel = Channel(*await within(seconds, asyncio.open_connection(host, port, ssl=context)))
-    except OSError as error:
-        raise host_error(address, _why_not(error, address, certs.folder, seconds)) from None
-    try:
-        while isinstance(greeting := await channel.receive(seconds), Keep):  # it is clearing up after a run
-            pass
-        if not isinstance(greeting, Greeting):
-            raise ConnectionError("it does not speak this version's protocol")
-    except BaseException as error:
-        channel.abort()
-        if not isinstance(error, ConnectionError):
-            raise
-        cure = f"Restart its worker, with this version of rankmesh and the files of {certs.folder} in {VARIABLE}."
-        raise host_error(address, f"{error}. {cure}") from None
-    return channel, greeting
+class Dialer:
+    """It reads the certificates once."""
+
+    def __init__(self) -> None:
+        certs = find_certs()
+        self._folder, self._context = certs.folder, certs.tls(serving=False)
+
+    async def connect(self, address: str, seconds: float = ANSWER_SECONDS) -> tuple[Channel, Greeting]:
+        try:
+            opening = asyncio.open_connection(*split_address(address), ssl=self._context)
+            channel = Channel(*await within(seconds, opening))
+        except OSError as error:
+            raise host_error(address, _why_not(error, address, self._folder, seconds)) from None
+        try:
+            while isinstance(greeting := await channel.receive(seconds), Keep):  # it is clearing up after a run
+                pass
+            if not isinstance(greeting, Greeting):
+                raise ConnectionError("it does not speak this version's protocol")
+        except BaseException as error:
+            channel.abort()
+            if not isinstance(error, ConnectionError):
+                raise
+            cure = f"Restart its worker, with this version of rankmesh and the files of {self._folder} in {VARIABLE}."
+            raise host_error(address, f"{error}. {cure}") from None
+        return channel, greeting
+
+    async def ask(self, address: str, message: Request, kind: type[T], seconds: float = ANSWER_SECONDS) -> T:
+        channel, _ = await self.connect(address, seconds)
+        try:
+            return await request(channel, address, message, kind)
+        finally:
+            channel.abort()
+
+    async def broken_links(self, targets: Mapping[str, str]) -> list[tuple[str, str]]:
+        """The pairs of hosts of which the first cannot reach the second's target. One that is silent reports none."""
+
+        async def links_from(address: str) -> list[tuple[str, str]]:
+            peers = {target: peer for peer, target in targets.items() if peer != address}
+            try:
+                probed = await self.ask(address, Probe(list(peers), PROBE_SECONDS), Probed, PROBE_SECONDS)
+            except HostError:
+                return []
+            return [(address, peers[target]) for target in probed.unreachable]
+
+        found = await asyncio.gather(*map(links_from, targets)) if len(targets) > 1 else []
+        return [link for links in found for link in links]
 
 
 async def request(channel: Channel, address: str, message: Request, kind: type[T]) -> T:
@@ -57,27 +84,9 @@ async def request(channel: Channel, address: str, message: Request, kind: type[T
     return answer
 
 
-async def broken_links(hosts: Sequence[str]) -> list[tuple[str, str]]:
-    """The pairs of hosts of which the first cannot reach the second. One that cannot be asked reports none."""
-
-    async def links_from(address: str) -> list[tuple[str, str]]:
-        probe = Probe([peer for peer in hosts if peer != address], _PROBE_SECONDS)
-        try:
-            channel, _ = await connect(address, _PROBE_SECONDS)
-            try:
-                return [(address, peer) for peer in (await request(channel, address, probe, Probed)).unreachable]
-            finally:
-                channel.abort()
-        except HostError:
-            return []
-
-    found = await asyncio.gather(*map(links_from, hosts)) if len(hosts) > 1 else []
-    return [link for links in found for link in links]
-
-
 def _why_not(error: OSError, address: str, folder: str, seconds: float) -> str:
     host, _ = split_address(address)
-    copy = "copy that folder to every host, and restart the workers."
+    copy = "copy its files (but for ca-key.pem) to every host, and restart the workers."
     if isinstance(error, ssl.SSLCertVerificationError):
         if error.verify_code in _WRONG_NAME:
             return f"its certificate is not for the name {host}. Run `rankmesh certs {folder} --hosts {host}`, {copy}"

@@ -1,22 +1,51 @@
 """Monarch's process on a worker's host, which starts the ranks. Each run gets a new one, so none inherits any state.
 
-Its arguments are the address to listen on, and the worker's process.
+Its arguments are the address to listen on, and a socket on which the worker shows that it lives. If the worker is
+killed or frozen, this process clears up in its place.
 """
 
-import ctypes
 import os
+import select
+import shutil
 import signal
 import sys
+import threading
+import traceback
+from typing import Any
 
-_PR_SET_PDEATHSIG = 1
+import monarch.actor
+import psutil
+
+from rankmesh.mesh.hosts.protocol import LEASE_SECONDS
+from rankmesh.mesh.processes import kill
+from rankmesh.mesh.supervision.reports import TICK_SECONDS
+
+
+def _exit_on_failure(server: Any) -> None:
+    try:
+        server.get()
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _outlive(lifeline: int) -> None:
+    silent = 0.0
+    while silent < LEASE_SECONDS:
+        heard = select.select([lifeline], [], [], TICK_SECONDS)[0]
+        if heard and not os.read(lifeline, 4096):
+            return
+        silent = 0.0 if heard else silent + TICK_SECONDS
+
 
 if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGTERM):  # the worker decides what these mean
         signal.signal(number, signal.SIG_IGN)
-    # Monarch does the same for the ranks, so that a worker which is killed leaves nothing behind.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() == int(sys.argv[2]):
-        import monarch.actor
-
-        # Despite its name, the argument leaves TLS on: the transport checks both sides against the cluster's authority.
-        monarch.actor.run_worker_loop_forever(ca="trust_all_connections", address=sys.argv[1])
+    os.set_inheritable(int(sys.argv[2]), False)
+    # Despite its name, `ca` leaves TLS on: the transport checks both sides against the cluster's authority.
+    server = monarch.actor.start_worker_loop_forever(ca="trust_all_connections", address=sys.argv[1])
+    threading.Thread(target=_exit_on_failure, args=[server], daemon=True).start()
+    _outlive(int(sys.argv[2]))
+    kill(psutil.Process().children(recursive=True))
+    shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)
+    os._exit(0)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +13,10 @@ import psutil
 
 from rankmesh.mesh import processes
 from rankmesh.mesh.hosts.address import join_address, own_interface, split_address
-from rankmesh.mesh.hosts.certs import Certs
 from rankmesh.mesh.hosts.channel import Channel
 from rankmesh.mesh.hosts.protocol import LEASE_SECONDS, Claim, Grant, Keep, Refusal, Release, Released, grant
 from rankmesh.mesh.rendezvous import ADDRESS
+from rankmesh.mesh.supervision.reports import TICK_SECONDS
 from rankmesh.mesh.supervision.watch import RankWatch
 from rankmesh.spec.errors import ConfigError
 
@@ -23,14 +24,15 @@ _START_SECONDS = 120.0
 
 
 class Lease:
-    def __init__(self, channel: Channel, claim: Claim, certs: Certs) -> None:
-        self.claim, self._channel, self._certs = claim, channel, certs
+    def __init__(self, channel: Channel, claim: Claim, tls_environment: dict[str, str]) -> None:
+        self.claim, self._channel, self._tls_environment = claim, channel, tls_environment
         self.leaving = False
         self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # with the reason
         self.ended = asyncio.Event()
         self._watch = RankWatch()
         self._folder = processes.make_run_folder()
         self._host_process: subprocess.Popen[bytes] | None = None
+        self._lifeline, self._its_end = socket.socketpair()
 
     def end(self, reason: str) -> None:
         if not self.ending.done():
@@ -38,7 +40,7 @@ class Lease:
 
     async def run(self) -> str:
         """Returns why it has ended."""
-        tasks = [asyncio.ensure_future(work) for work in (self._listen(), self._report())]
+        tasks = [asyncio.ensure_future(work) for work in (self._listen(), self._report(), self._show_life())]
         try:
             return await asyncio.shield(self.ending)
         finally:
@@ -53,6 +55,12 @@ class Lease:
             self.end("the controller has released this host")
         except ConnectionError as error:
             self.end(f"the controller is gone: {error}")
+
+    async def _show_life(self) -> None:
+        while True:
+            with suppress(OSError):
+                self._lifeline.send(b".", socket.MSG_DONTWAIT)
+            await asyncio.sleep(TICK_SECONDS)
 
     async def _report(self) -> None:
         try:
@@ -70,11 +78,12 @@ class Lease:
         command = processes.python_command("rankmesh.mesh.hosts.host_process")
         with open(log := Path(self._folder, "host.log"), "wb") as output:
             self._host_process = subprocess.Popen(
-                [*command, f"tls://{join_address(host, 0)}", str(os.getpid())],
-                env=processes.monarch_environment(self._folder) | self._certs.monarch_environment(),
+                [*command, f"tls://{join_address(host, 0)}", str(self._its_end.fileno())],
+                env=processes.monarch_environment(self._folder) | self._tls_environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
+                pass_fds=[self._its_end.fileno()],
                 start_new_session=True,
             )
         self._watch.watch_parent(self._host_process.pid)
@@ -109,6 +118,8 @@ class Lease:
                 self._watch.close()
             _reap_orphans()
         finally:
+            self._lifeline.close()
+            self._its_end.close()
             shutil.rmtree(self._folder, ignore_errors=True)
             self._channel.send(Released())
             self.ended.set()

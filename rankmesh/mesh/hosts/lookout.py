@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from rankmesh.checkpoint.model_folder import ModelFolder
 from rankmesh.checkpoint.store import Store
@@ -10,6 +10,7 @@ from rankmesh.mesh.hosts import survey
 from rankmesh.spec.errors import Error, HostError
 
 _POLL_SECONDS = 1.0
+_COSTLY_POLL_SECONDS = 30.0  # for the checks that may hash a model or write to a store
 
 
 def await_hosts(addresses: Sequence[str], seconds: float, say: Callable[[str], None]) -> None:
@@ -27,8 +28,10 @@ def await_hosts(addresses: Sequence[str], seconds: float, say: Callable[[str], N
 class Lookout:
     """A missed host counts as present again once it passes every check that it did at the start."""
 
-    def __init__(self, hosts: Sequence[str], folder: ModelFolder, store: Store) -> None:
+    def __init__(self, hosts: Mapping[str, int], folder: ModelFolder, store: Store) -> None:
+        """`hosts` has the number of GPUs that each must have."""
         self._hosts, self._folder, self._store = hosts, folder, store
+        self._refused: dict[str, tuple[str, float, str]] = {}  # which worker, when, and why
         self._missed: dict[str, str] = {}  # with what was wrong at the last look
         self._looking, self._closed = threading.Lock(), threading.Event()
         self._losses = 0
@@ -66,15 +69,23 @@ class Lookout:
             met = survey.meet_each(hosts)
         except Error as error:
             return dict.fromkeys(hosts, str(error))
-        return {
-            host: str(found) if isinstance(found, HostError) else self._problem(host) for host, found in met.items()
-        }
+        return {host: str(one) if isinstance(one, HostError) else self._problem(one) for host, one in met.items()}
 
-    def _problem(self, host: str) -> str | None:
+    def _problem(self, host: survey.Host) -> str | None:
+        address, greeting = host.address, host.greeting
+        if greeting.gpus < self._hosts[address]:
+            return f"Host {address}: it has {greeting.gpus} GPUs now, and had {self._hosts[address]}."
         try:
-            survey.check_links([*self.present(), host])
-            survey.open_model_on([host], self._folder)
-            survey.check_store_on([host], self._store)
+            survey.check_links([*self.present(), address])
         except Error as error:
+            return str(error)
+        worker, when, problem = self._refused.get(address, ("", 0.0, ""))
+        if worker == greeting.worker and time.monotonic() - when < _COSTLY_POLL_SECONDS:
+            return problem
+        try:
+            survey.open_model_on([address], self._folder)
+            survey.check_store_on([address], self._store)
+        except Error as error:
+            self._refused[address] = greeting.worker, time.monotonic(), str(error)
             return str(error)
         return None

@@ -12,6 +12,7 @@ import msgspec
 from blake3 import blake3
 
 import rankmesh
+from rankmesh.mesh.hosts.address import join_address
 from rankmesh.mesh.processes import python_command
 from rankmesh.mesh.supervision.pulse import WATCH
 from rankmesh.mesh.supervision.reports import Beat
@@ -44,10 +45,16 @@ class Locate(_Message, frozen=True):
 class Located(_Message, frozen=True):
     ip: str
     interface: str
+    port: int  # another one of the worker's, chosen by the kernel as those of a run are
+
+    @property
+    def target(self) -> str:
+        """What to probe: it needs no name server, and a firewall that would stop a run stops it too."""
+        return join_address(self.ip, self.port)
 
 
 class Probe(_Message, frozen=True):
-    peers: list[str]
+    peers: list[str]  # their targets
     seconds: float
 
 

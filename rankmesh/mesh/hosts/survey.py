@@ -14,9 +14,9 @@ import msgspec
 from rankmesh.checkpoint.model_folder import ModelFolder
 from rankmesh.checkpoint.store import Store
 from rankmesh.mesh.hosts import checks
-from rankmesh.mesh.hosts.address import is_loopback
-from rankmesh.mesh.hosts.certs import find_certs
-from rankmesh.mesh.hosts.client import broken_links, connect, host_error, request
+from rankmesh.mesh.hosts.address import is_loopback, join_address, split_address
+from rankmesh.mesh.hosts.channel import reaches
+from rankmesh.mesh.hosts.client import ANSWER_SECONDS, Dialer, host_error, request
 from rankmesh.mesh.hosts.protocol import (
     Done,
     Greeting,
@@ -43,17 +43,23 @@ class Host(msgspec.Struct, frozen=True):
 
 def meet_each(addresses: Sequence[str], token: str | None = None) -> dict[str, Host | HostError]:
     """Whether each host is reachable, trusted, on this version and free, or held under `token`."""
-    find_certs()
-    ours = versions()
+    dialer, ours = Dialer(), versions()
 
     async def meet(address: str) -> Host:
-        channel, greeting = await connect(address)
+        channel, greeting = await dialer.connect(address)
         try:
             if problem := _objection(greeting, ours, token):
                 raise host_error(address, problem)
-            return Host(address, greeting, await request(channel, address, Locate(address), Located))
+            located = await request(channel, address, Locate(address), Located)
         finally:
             channel.abort()
+        if not await reaches(join_address(split_address(address)[0], located.port), ANSWER_SECONDS):
+            raise host_error(
+                address,
+                f"its worker answers, but its port {located.port} on {located.ip} does not. Let the controller reach "
+                "all its TCP ports, and name it by an IP address that both use.",
+            )
+        return Host(address, greeting, located)
 
     return _each(addresses, meet)
 
@@ -74,7 +80,11 @@ def meet(addresses: Sequence[str], token: str | None = None) -> list[Host]:
 
 
 def check_links(addresses: Sequence[str]) -> None:
-    if links := _run(broken_links(addresses)):
+    """Among those that answer."""
+    dialer = Dialer()
+    found = _each(addresses, lambda address: dialer.ask(address, Locate(address), Located))
+    targets = {address: located.target for address, located in found.items() if isinstance(located, Located)}
+    if links := _run(dialer.broken_links(targets)):
         host = worst_connected(links, addresses)
         others = sorted({other for link in links if host in link for other in link} - {host})
         cure = "Hosts must reach each other on all TCP ports, by the names that the controller uses."
@@ -84,7 +94,7 @@ def check_links(addresses: Sequence[str]) -> None:
 def open_model_on(addresses: Sequence[str], folder: ModelFolder) -> dict[str, ModelFolder]:
     """Each host's own copy, which it downloads if it must. It is the controller's model, or this raises."""
     asked = OpenModel(folder.name, folder.revision, checks.model_files(folder))
-    opened = _all(_each(addresses, lambda address: _ask(address, asked, OpenedModel)))
+    opened = _ask_all(addresses, asked, OpenedModel)
     folders: dict[str, ModelFolder | HostError] = {}
     for address, answer in opened.items():
         own: ModelFolder = pickle.loads(answer.folder)
@@ -99,7 +109,7 @@ def check_store_on(addresses: Sequence[str], store: Store) -> None:
     asked = TryStore(store.url, f".host-check-{uuid.uuid4().hex}")
     store.create(asked.marker, b"rankmesh\n")
     try:
-        _all(_each(addresses, lambda address: _ask(address, asked, Done)))
+        _ask_all(addresses, asked, Done)
     finally:
         with suppress(CheckpointError):
             store.remove(asked.marker)
@@ -118,12 +128,9 @@ def _objection(greeting: Greeting, ours: Mapping[str, str], token: str | None) -
     return None
 
 
-async def _ask(address: str, message: Request, kind: type[T]) -> T:
-    channel, _ = await connect(address)
-    try:
-        return await request(channel, address, message, kind)
-    finally:
-        channel.abort()
+def _ask_all(addresses: Sequence[str], message: Request, kind: type[T]) -> dict[str, T]:
+    dialer = Dialer() if addresses else None
+    return _all(_each(addresses, lambda address: dialer.ask(address, message, kind))) if dialer else {}
 
 
 def _each(addresses: Sequence[str], ask: Callable[[str], Awaitable[T]]) -> dict[str, T | HostError]:

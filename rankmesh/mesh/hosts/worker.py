@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from rankmesh.mesh.hosts import checks
@@ -19,6 +20,7 @@ from rankmesh.mesh.hosts.protocol import (
     Greeting,
     Keep,
     Locate,
+    Located,
     OpenModel,
     Probe,
     Refusal,
@@ -40,21 +42,21 @@ def busy_with(holder: str) -> str:
 
 class Worker:
     def __init__(self, certs: Certs, grace_seconds: float, say: Callable[[str], None]) -> None:
-        self._certs, self._grace_seconds, self._say = certs, grace_seconds, say
-        self._id, self._gpus = uuid.uuid4().hex, checks.count_gpus()
+        self._grace_seconds, self._say = grace_seconds, say
+        self._context, self._tls_environment = certs.tls(serving=True), certs.pinned_monarch_environment()
+        self._id, self._gpus, self._versions = uuid.uuid4().hex, checks.count_gpus(), versions()
+        self._more_servers: dict[str, asyncio.Server] = {}  # by IP address
         self._lease: Lease | None = None
         self._signalled: float | None = None
         self._stop = asyncio.Event()
 
     async def serve(self, host: str, port: int) -> None:
         """Until a signal comes. A run under way then gets the grace period to save and move."""
-        for number in (signal.SIGINT, signal.SIGTERM):
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         try:
-            context = self._certs.tls(serving=True)
-            server = await asyncio.start_server(
-                self._accept, host, port, ssl=context, ssl_handshake_timeout=_HANDSHAKE_SECONDS, backlog=1024
-            )
+            server = await self._listen(host, port)
         except OSError as error:
             raise ConfigError(
                 f"Cannot listen on {join_address(host, port)}: {error.strerror}. "
@@ -69,7 +71,19 @@ class Worker:
             await asyncio.wait([lease.ending], timeout=self._grace_seconds)
             lease.end("this worker is stopping")
             await lease.ended.wait()
-        server.close()
+        for one in (server, *self._more_servers.values()):
+            one.close()
+
+    async def _listen(self, host: str, port: int) -> asyncio.Server:
+        return await asyncio.start_server(
+            self._accept, host, port, ssl=self._context, ssl_handshake_timeout=_HANDSHAKE_SECONDS, backlog=1024
+        )
+
+    async def _locate(self, request: Locate) -> Located:
+        ip, interface = await _in_thread(partial(checks.locate, running=self._versions), request.address)
+        if ip not in self._more_servers:
+            self._more_servers[ip] = await self._listen(ip, 0)
+        return Located(ip, interface, self._more_servers[ip].sockets[0].getsockname()[1])
 
     def _on_signal(self) -> None:
         now = asyncio.get_running_loop().time()
@@ -96,7 +110,7 @@ class Worker:
     def _greeting(self) -> Greeting:
         claim = self._lease.claim if self._lease else None
         return Greeting(
-            versions=versions(),
+            versions=self._versions,
             worker=self._id,
             machine=checks.machine_id(),
             gpus=self._gpus,
@@ -108,8 +122,10 @@ class Worker:
         )
 
     async def _answer(self, channel: Channel, request: Any) -> Any:
-        blocking: dict[Any, Any] = {Locate: checks.locate, OpenModel: checks.open_own_model, TryStore: checks.try_store}
+        blocking: dict[Any, Any] = {OpenModel: checks.open_own_model, TryStore: checks.try_store}
         try:
+            if isinstance(request, Locate):
+                return await self._patiently(channel, self._locate(request))
             if isinstance(request, Probe):
                 return await self._patiently(channel, checks.probe(request))
             return await self._patiently(channel, _in_thread(blocking[type(request)], request))
@@ -124,7 +140,7 @@ class Worker:
             return channel.send(Refusal("its worker is stopping. Start it again, or use another host."))
         if self._lease:
             return channel.send(Refusal(busy_with(self._lease.claim.controller)))
-        self._lease = Lease(channel, claim, self._certs)
+        self._lease = Lease(channel, claim, self._tls_environment)
         self._say(f"Running ranks for {claim.controller}.")
         try:
             self._say(f"The run has ended, as {await self._lease.run()}.")

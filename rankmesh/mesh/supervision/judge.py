@@ -35,10 +35,10 @@ class Judge:
         self._commands, self.command_seconds = self._commands + 1, 0.0
         self._unanswered, self._seconds_without_news = set(range(len(self._hosts))), 0.0
 
-    def heard_from(self, rank: int, finished: bool) -> None:
+    def heard(self, finished: int | None = None) -> None:
+        """A part of an answer is on its way; the last one, of the rank `finished`."""
         self._seconds_without_news = 0.0
-        if finished:
-            self._unanswered.discard(rank)
+        self._unanswered -= {finished}
 
     def hear(self, host: str, beat: Beat) -> Fault | None:
         self.logs.add(beat.output)
@@ -80,15 +80,21 @@ class Judge:
 
     def cut(self, links: Sequence[tuple[str, str]]) -> Fault:
         """`links` are the pairs of hosts of which the first cannot reach the second."""
+        for _, host in links:
+            if self._silent_seconds.get(host, 0.0) >= SUSPECT_SECONDS:
+                return self.lost(host, "neither the controller nor the other hosts can reach it")
         host = worst_connected(links, list(dict.fromkeys(self._hosts)))
-        if self._silent_seconds.get(host, 0.0) >= SUSPECT_SECONDS:
-            return self.lost(host, "neither the controller nor the other hosts can reach it")
         others = sorted({other for link in links if host in link for other in link} - {host})
         text = f"The link between {host} and {', '.join(others)} is cut, which cuts off {self._ranks_of(host)}."
         return self._blame_host("cut", host, text)
 
     def failed(self, rank: int, trace: str, error: bytes | None) -> Fault:
         return self._blame("failed", rank, f"failed where the other ranks cannot follow.\n{trace}", error)
+
+    def gone(self, rank: int, report: str) -> Fault:
+        """By Monarch's report, as when it died before its host had seen it."""
+        gist = " ".join(report.partition("Stack backtrace")[0].split())[:400]
+        return self._blame("died", rank, f"has died, or cannot be reached.\nMonarch says: {gist}")
 
     def _running(self) -> list[Pulse]:
         pulses = (self._pulses.get(rank) for rank in sorted(self._unanswered))

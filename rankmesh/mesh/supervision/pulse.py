@@ -6,6 +6,7 @@ none of these is quiet. The thread cannot run while the command's thread holds t
 
 import ctypes
 import os
+import signal
 import socket
 import struct
 import sys
@@ -58,7 +59,10 @@ class PulseThread:
             for pulse in self._pulses():
                 connection.sendall(msgspec.json.encode(pulse) + b"\n")
                 time.sleep(TICK_SECONDS)
-        os._exit(1)  # nobody watches this rank any more, so nobody would end it
+        # Nobody watches this rank any more, so nobody would end it or the children in its group.
+        with suppress(OSError):
+            os.killpg(os.getpid(), signal.SIGKILL)
+        os._exit(1)
 
     def _pulses(self) -> Iterator[Pulse]:
         quiet, before, used = 0.0, None, 0.0

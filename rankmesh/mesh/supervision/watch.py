@@ -5,7 +5,6 @@ The relay has one for the ranks of the controller's machine, and a worker has on
 
 import asyncio
 import os
-import signal
 import socket
 import struct
 import uuid
@@ -16,7 +15,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from rankmesh.mesh.processes import has_ended, is_stopped, kill
+from rankmesh.mesh.processes import has_ended, is_stopped, kill, kill_groups
 from rankmesh.mesh.supervision.reports import TICK_SECONDS, Beat, Pulse, Trouble
 
 _FROZEN_SECONDS = 4.0  # a profiler or a debugger stops a process too, but for less
@@ -91,9 +90,7 @@ class RankWatch:
         processes = list(ranks)
         with suppress(psutil.Error):
             processes += self._parent.children(recursive=True)
-        for process in ranks:  # each leads a group, which holds its children even after it has died
-            with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
+        kill_groups(ranks)
         kill(processes)
         with suppress(TimeoutError):
             async with asyncio.timeout(_END_SECONDS):
