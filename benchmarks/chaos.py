@@ -26,7 +26,7 @@ from tests.runs import Run, logged_steps, train_arguments, weight_error
 KINDS = ("kill", "freeze", "host loss", "partition", "cut link", "worker killed", "preemption")
 MOMENTS = ("step", "save", "restart")
 SAVE_EVERY = 10
-TOLERANCE = 1e-4
+TOLERANCE = 1e-5
 OUT = f"s3://{BUCKET}/run"
 REACTION = r"^(Restarting|Continuing|No host is left)"
 REPORT = r"^(The process|The link|The controller|Host )|is leaving\.$"

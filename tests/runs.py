@@ -17,11 +17,14 @@ from tests.hosts import wait_until
 
 
 def train_arguments(model, folder):
-    """An epsilon of 1e-3 keeps Adam from blowing up the rounding differences between topologies."""
+    """With these settings rounding stays near 2e-7 in the weights, while one wrong batch in 600 shows as 8e-3.
+
+    At a rate of 1e-3 the model learns its rows by heart, and rounding alone then grows to 3e-2 without any fault.
+    """
     rng = np.random.default_rng(0)
     rows = [{"tokens": rng.integers(VOCAB, size=rng.integers(8, 40)).tolist()} for _ in range(60)]
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    flags = {"model": model, "data": folder / "rows.jsonl", "batch-size": 6, "lr": 1e-3, "adam-eps": 1e-3}
+    flags = {"model": model, "data": folder / "rows.jsonl", "batch-size": 6, "lr": 1e-5, "adam-eps": 1e-3}
     return ["train", "--devices=cpu", *(f"--{name}={value}" for name, value in flags.items())]
 
 

@@ -58,7 +58,7 @@ def test_a_run_outlives_a_dead_host_takes_it_back_and_leaves_a_preempted_one(arg
     assert steps == list(range(1, len(steps) + 1))
     assert len([folder for folder in out.glob("step-*") if (folder / "manifest.json").exists()]) == 2
     assert run([*arguments, "--out", str(tmp_path / "calm"), "--steps", str(len(steps))]) == 0
-    assert weight_error(out, tmp_path / "calm") < 1e-4
+    assert weight_error(out, tmp_path / "calm") < 1e-5
 
 
 def a_rank(controller=None):
