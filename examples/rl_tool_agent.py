@@ -29,8 +29,8 @@ async def lookup(lockers, name):
     return lockers.get(name, "unknown")
 
 
-async def episode(policy, lockers, name):
-    messages = [*INSTRUCTION, {"role": "user", "content": f"Which locker does {name} have?"}]
+async def episode(policy, lockers, name, other):
+    messages = [*INSTRUCTION, {"role": "user", "content": f"{other} needs the locker of {name}. Which is it?"}]
     turns, asked = [], []
     for _ in range(3):
         (turn,) = await policy.sample(messages, max_tokens=8, stop="\n")
@@ -46,8 +46,8 @@ async def episode(policy, lockers, name):
 
 async def rollout(policy, seed):
     draw = random.Random(seed)
-    lockers, name = {name: draw.randrange(10, 100) for name in NAMES}, draw.choice(NAMES)
-    return await asyncio.gather(*(episode(policy, lockers, name) for _ in range(6)))
+    lockers, names = {name: draw.randrange(10, 100) for name in NAMES}, draw.sample(NAMES, 2)
+    return await asyncio.gather(*(episode(policy, lockers, *names) for _ in range(6)))
 
 
 with rm.Trainer(model) as trainer:
