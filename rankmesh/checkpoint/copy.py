@@ -83,27 +83,39 @@ def copy_run(source: Store, found: Sequence[Found], target: Store) -> Iterator[C
     """The metrics, and then the checkpoints from the newest back, so that a resume from `target` never loses steps."""
     if layout.MANIFEST in target.entries():
         raise CheckpointError(f"{target.url} is itself a checkpoint, which would hide a run. Copy to another folder.")
-    if skipped := _copy_metrics(source, target):
-        yield skipped
-    for one in sorted(found, key=lambda one: one.age_order, reverse=True):
-        folder = target.child(one.url.rpartition("/")[2])
-        if one.status == "ok" and one.signed:
-            yield copy_checkpoint(open_store(one.url), one.signed, folder)
-        elif one.status != "incomplete":
-            yield Copied(one.url, folder.url, one.step, "skipped", problem=one.problem)
+    newest_first = sorted((one for one in found if one.status != "incomplete"), key=lambda one: one.age_order)[::-1]
+    folders = [target.child(one.url.rpartition("/")[2]) for one in newest_first]
+    metrics = _newer_metrics(source, target)
+    for one, folder in zip(newest_first, folders, strict=True):
+        there = folder.read(layout.MANIFEST, MAX_MANIFEST_BYTES)
+        if there is not None and open_store(one.url).read(layout.MANIFEST, MAX_MANIFEST_BYTES) not in (None, there):
+            raise CheckpointError(f"{folder.url} holds another checkpoint, so nothing was copied. Give a new folder.")
+    if metrics is not None:
+        target.write(_METRICS, metrics)
+    for one, folder in zip(newest_first, folders, strict=True):
+        problem = one.problem
+        try:
+            if one.status == "ok" and one.signed:
+                yield copy_checkpoint(open_store(one.url), one.signed, folder)
+                continue
+        except CheckpointError as error:  # an older one may be damaged, or pruned by its run meanwhile
+            if one is newest_first[0]:
+                raise
+            problem = str(error)
+        yield Copied(one.url, folder.url, one.step, "skipped", problem=problem)
 
 
-def _copy_metrics(source: Store, target: Store) -> Copied | None:
+def _newer_metrics(source: Store, target: Store) -> bytes | None:
     """Only an earlier state of the same file is replaced: one that starts alike, and is no longer."""
     new, old = source.read(_METRICS), target.read(_METRICS)
     if new is None or new == old:
         return None
     if old and (old.partition(b"\n")[0] != new.partition(b"\n")[0] or old.count(b"\n") > new.count(b"\n")):
-        url = target.child(_METRICS).url
-        problem = f"{url} is of another run, or has more steps. Delete it to have it replaced."
-        return Copied(source.child(_METRICS).url, url, None, "skipped", problem=problem)
-    target.write(_METRICS, new)
-    return None
+        raise CheckpointError(
+            f"{target.child(_METRICS).url} is of another run, or has more steps, so nothing was copied. "
+            "Give a new folder, or delete that file to have it replaced."
+        )
+    return new
 
 
 def _files(url: str, manifest: Manifest) -> list[_File]:
@@ -124,6 +136,8 @@ def _open(target: Store, attempt: str, manifest: bytes) -> None:
     folder = target.child(layout.attempt_folder(attempt))
     if folder.read(layout.FENCE, MAX_MANIFEST_BYTES) not in (None, manifest):  # a prune has begun to clear it
         commit.settle(target, attempt)
+    elif layout.PENDING not in folder.entries():  # a deletion was interrupted; the fence would pass for a whole copy
+        folder.remove(layout.FENCE)
     folder.abort_uploads()
     folder.remove_all(name for name in folder.entries() if name.startswith(".") and layout.is_attempt_file(name))
     commit.open_attempt(target, attempt)

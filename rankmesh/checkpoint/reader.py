@@ -1,5 +1,6 @@
 """`rm.Checkpoint`: opening a checkpoint, or the newest one of a run, and all that can be done without ranks."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,8 @@ from rankmesh.spec.boxes import Box, Shape
 from rankmesh.spec.errors import CheckpointError, CheckpointNotFound, ConfigError
 from rankmesh.spec.lora import trainable_tensors
 from rankmesh.spec.options import whole_number
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint:
@@ -160,6 +163,9 @@ def newest(store: Store, found: Sequence[Found], check_headers: bool = False) ->
     choices = "" if chosen.url == store.url else _choices(store, older)
     if chosen.status != "ok" or chosen.signed is None:
         raise CheckpointError(f"{chosen.problem} {choices}".strip())
+    for one in found:
+        if one.status == "incomplete" and (one.step or 0) > (chosen.step or 0):  # a rollback would look just like this
+            log.warning(f"Taking step {chosen.step}, and passing over a later one. {one.problem}")
     shards = ShardReader(chosen.url, chosen.signed.manifest, choices or "Restore it from a copy, or load another.")
     if check_headers:
         shards.check_headers()

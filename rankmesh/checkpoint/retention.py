@@ -136,6 +136,8 @@ def _sort_out(run: Store, found: Sequence[Found]) -> tuple[dict[str, str], list[
         if (own.base.identity, own.lora) != (newest.base.identity, newest.lora):
             reasons[saved.url] = "of another model than the newest"
     ours = [saved for saved in ours if saved.url not in reasons]
+    if run.is_local and ours:  # a survey does not show hidden ones
+        links |= {path for name in os.listdir(run.url) if os.path.islink(path := os.path.join(run.url, name))}
     targets = {os.path.realpath(link): os.path.basename(link) for link in links}
     for saved in ours if links else ():
         if name := targets.get(os.path.realpath(saved.url)):

@@ -1,7 +1,5 @@
 """What `trainer.load` reads from."""
 
-import logging
-
 from rankmesh.checkpoint.adapter import Adapter, open_adapter
 from rankmesh.checkpoint.catalog import survey
 from rankmesh.checkpoint.model_files import ADAPTER_CONFIG
@@ -9,8 +7,6 @@ from rankmesh.checkpoint.reader import Checkpoint, newest
 from rankmesh.checkpoint.store import Url, open_store
 from rankmesh.spec.errors import CheckpointError
 from rankmesh.spec.shape import NOT_IDENTITY, ModelShape
-
-logger = logging.getLogger(__name__)
 
 
 def open_source(url: Url, shape: ModelShape) -> Checkpoint | Adapter:
@@ -24,9 +20,6 @@ def open_source(url: Url, shape: ModelShape) -> Checkpoint | Adapter:
     if not found and ADAPTER_CONFIG in store.entries():
         return open_adapter(store, shape)
     checkpoint = newest(store, found, check_headers=True)
-    for one in found:
-        if one.status == "incomplete" and (one.step or 0) > checkpoint.step:  # a rollback would look just like this
-            logger.warning(f"Loading step {checkpoint.step}, and passing over a later one. {one.problem}")
     base = checkpoint.contents.base
     for field in shape.__struct_fields__:
         saved, ours = getattr(base.shape, field), getattr(shape, field)

@@ -17,16 +17,17 @@ class Pruner:
         self._url, self._retention, self._say = run_url, retention, say
         self._thread = ThreadPoolExecutor(1, "rankmesh-prune")
 
-    def prune(self, retention: Retention | None = None) -> None:
+    def prune(self, retention: Retention | None = None, verify: bool = False) -> None:
+        """Without `verify`, the newest checkpoint must be one that this run has just written or loaded."""
         if retention := retention or self._retention:
-            self._thread.submit(self._prune, retention)
+            self._thread.submit(self._prune, retention, verify)
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _prune(self, retention: Retention) -> None:
+    def _prune(self, retention: Retention, verify: bool) -> None:
         try:
-            pruned = prune(self._url, retention)
+            pruned = prune(self._url, retention, verify=verify)
         except Error as error:
             return log.warning("Old checkpoints were not deleted, and the next save tries again: %s", error)
         if pruned.problem:

@@ -59,11 +59,11 @@ class SupervisedRun:
             self._pruner = stack.enter_context(closing(Pruner(job.out.url, outputs.retention, self.say)))
             if job.resumes and job.branches:
                 copy_history(open_store(job.resumes.url.rpartition("/")[0]), job.out, job.done)
-            elif job.resumes:
-                self._pruner.prune()  # the last command may have ended between a save and its pruning
             if job.done < job.last_step:
                 self._trackers = stack.enter_context(closing(_trackers(job)))
             plan = recovery.plan if job.done < job.last_step or export else None
+            if not plan and not job.branches:
+                self._pruner.prune(verify=True)
             while plan:
                 plan = self._attempt(plan, export)
 
@@ -78,8 +78,8 @@ class SupervisedRun:
             self.say(described(error))
             self._recovery.await_store()
             self.job = self.job.caught_up()
-            self._pruner.prune()
             if self.job.done >= self.job.last_step and not export:
+                self._pruner.prune(verify=True)
                 return None
             self._recovery.record(error, self.job.done, self._packed_tokens)
             return self._next_plan("Restarting", self._loss())
@@ -92,6 +92,8 @@ class SupervisedRun:
 
     def _work(self, plan: Plan, export: bool) -> None:
         slot = open_slot(self._trainer, self.job)
+        if self.job.resumes and not self.job.branches:
+            self._pruner.prune()  # which a fault after the last save has left out; only now is that known to be sound
         if self.job.done < self.job.last_step and not self._stop.signal:
             loop = SupervisedLoop(slot, self.job, self._stop, self, self)
             loop.run(try_longest=plan != self._tried)

@@ -112,6 +112,21 @@ def test_a_copy_goes_on_after_a_prune_that_died_while_clearing_it(url, tmp_path)
     assert snapshot(url) == snapshot(tmp_path / "source")
 
 
+def test_a_run_is_never_copied_into_another_and_a_damaged_older_checkpoint_is_passed_over(tmp_path):
+    ours, fork = tmp_path / "ours", tmp_path / "fork"
+    for run, steps in ((ours, (1, 2, 3)), (fork, (2,))):
+        for step in steps:
+            save(run / f"step-{step}", make_contents(step))
+        (run / "metrics.jsonl").write_text('{"step": 1}\n' * len(steps))
+    before = snapshot(fork)
+    with pytest.raises(CheckpointError, match="step-2 holds another checkpoint, so nothing was copied"):
+        Checkpoint.copy_run(ours, fork)
+    assert snapshot(fork) == before
+    shard = next((ours / "step-2").rglob("*.safetensors"))
+    flip(shard, shard.stat().st_size - 1)
+    assert [one.outcome for one in Checkpoint.copy_run(ours, tmp_path / "new")] == ["copied", "skipped", "copied"]
+
+
 def test_a_run_is_copied_newest_first_with_its_metrics_and_later_brought_up_to_date(url, tmp_path):
     run = tmp_path / "source"
     for step in (1, 2, 10):
@@ -129,7 +144,8 @@ def test_a_run_is_copied_newest_first_with_its_metrics_and_later_brought_up_to_d
     assert snapshot(url) == snapshot(run)
     for other in ('{"step": 1}\n', '{"step": 1, "loss": 2}\n' * 3):
         (run / "metrics.jsonl").write_text(other)
-        assert "of another run, or has more steps" in Checkpoint.copy_run(run, url)[0].problem
+        with pytest.raises(CheckpointError, match="of another run, or has more steps"):
+            Checkpoint.copy_run(run, url)
         assert open_store(url).read("metrics.jsonl") == b'{"step": 1}\n{"step": 2}\n'
     with pytest.raises(CheckpointError, match="would hide a run"):
         Checkpoint.copy_run(run, f"{url}/step-2")

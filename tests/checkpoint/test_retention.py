@@ -126,6 +126,12 @@ def test_what_is_not_ours_stays(tmp_path, monkeypatch):
         assert set(files_in(tmp_path)) == before - ours
 
 
+def test_a_hidden_link_keeps_its_checkpoint(tmp_path):
+    save_steps(tmp_path, [1, 2, 3])
+    (tmp_path / ".best").symlink_to("step-1")
+    assert [one.step for one in prune(tmp_path, Retention(last=1)).deleted] == [2]
+
+
 def test_a_save_in_progress_is_left_to_commit_even_behind_a_newer_one(url):
     save_steps(url, [1, 3])
     saves = {step: write_all(f"{url}/step-{step}", deal(VALUES)) for step in (2, 4)}

@@ -15,6 +15,7 @@ from rankmesh.cli.main import run
 from rankmesh.cli.progress import ProgressDisplay
 from rankmesh.mesh.processes import has_ended
 from rankmesh.pipeline.order import BatchOrder
+from tests.checkpoint.saves import flip
 from tests.hosts import Worker, cluster_certs, running, wait_until
 from tests.models import save_tiny_model
 from tests.runs import Run, logged_steps, train_arguments, weight_error
@@ -99,6 +100,17 @@ def test_a_lack_of_memory_between_collectives_restarts_with_a_smaller_budget(tmp
     assert "ran out of memory" in output
     assert "Restarting on this machine with tp=2 and --max-tokens 400, from " in output
     assert logged_steps(tmp_path / "run") == [1, 2]
+
+
+def test_a_resume_deletes_nothing_before_it_has_read_its_checkpoint(arguments, tmp_path, capsys):
+    flags = [*arguments, "--out", str(tmp_path / "run"), "--save-every", "1"]
+    assert run([*flags, "--steps", "2"]) == 0
+    (shard,) = (tmp_path / "run/step-000002").rglob("*.safetensors")
+    flip(shard, shard.stat().st_size - 1)
+    run([*flags, "--steps", "2", "--keep", "1"])
+    assert run([*flags, "--steps", "3", "--keep", "1"]) == 1
+    assert "damaged" in capsys.readouterr().err
+    rm.Checkpoint.open(tmp_path / "run/step-000001").verify()
 
 
 def test_a_run_branches_off_an_earlier_checkpoint_with_the_command_that_it_holds(arguments, tmp_path, capsys):
