@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import msgspec
 import numpy as np
@@ -15,6 +16,7 @@ from rankmesh.spec.topology import Topology
 # The head's chunks of logits, and those that it keeps for the backward pass. By whether it runs on a GPU.
 _HEAD_WORKSPACE = {False: 144 << 20, True: 2 << 30}
 _HOLES = 1.8  # malloc's heap grows past what is in use, where large tensors come and go between small ones
+_RUNNING_STATES = 4  # of a node, in the DeltaNet layer that is running: its first, its last, and their gradients
 _INDEX_BYTES = 96  # a token: the forest's arrays and the layout's, which every rank holds whole
 
 
@@ -65,6 +67,8 @@ def footprint(workload: Workload, recompute: bool, micro_batches: int = 1) -> Fo
     fixed = min(_HEAD_WORKSPACE[workload.gpu], 4 * 4096 * shape.vocab)
     if workload.train and workload.lora is None:  # a weight's gradient exists whole before it is added to the sum
         fixed += (1 + shape.tied_head) * shape.vocab * shape.hidden * workload.value_bytes // topology.tp
+    if workload.train and not workload.gpu and topology.dp * topology.cp > 1:  # gloo receives all parts, then sums
+        fixed += 4 * sum(math.prod(held.shape) for held in placements(shape, workload.lora, topology, 0))
     return Footprint(fixed, values * workload.value_bytes / (topology.tp * topology.cp) + _INDEX_BYTES)
 
 
@@ -77,7 +81,18 @@ def head_bytes(workload: Workload, samples: Sequence[Sample]) -> float:
         targets = 0 if sample.targets is None else sample.targets.size
         rows = np.count_nonzero(head_positions(sample)) / workload.topology.cp
         total += 4 * (copies * (len(sample.tokens) * wide + 4 * targets) + rows * copies * shape.hidden)
-    return total
+    return total + len(samples) * _node_bytes(workload)
+
+
+@lru_cache(16)
+def _node_bytes(workload: Workload) -> float:
+    """A sample adds a leaf to the forest, and on average under half a fork. Each has whole DeltaNet states."""
+    shape, topology = workload.shape, workload.topology
+    deltas = [delta for layer in range(shape.layers) if (delta := shape.delta_net_in(layer))]
+    if not deltas:
+        return 0.0
+    state = 4 * deltas[0].value_heads * deltas[0].key_size * deltas[0].value_size / (topology.tp * topology.cp)
+    return 1.5 * state * (_RUNNING_STATES + workload.train * len(deltas) / topology.pp)
 
 
 def _key_values(workload: Workload) -> int:

@@ -42,6 +42,7 @@ class Bucket:
         self.master = self.values[span.start : span.stop].float()  # a view, where the values are float32 themselves
         self.moments: tuple[Tensor, Tensor] | None = None
         self._gradient = flat_zeros(len(self.values), torch.float32, device) if trainable else None
+        self._is_resident = False
         self._summed: Tensor | None = None
         self._summing: Callable[[], Tensor] | None = None
         self.parameters: dict[str, Tensor] = {}
@@ -91,6 +92,12 @@ class Bucket:
             self._summed, self._summing = self._summing(), None
         return self._summed
 
+    def make_resident(self) -> None:
+        """Until its pages are first written, the gradient's memory would count as free. A load does not pay it."""
+        if self._gradient is not None and not self._is_resident:
+            self._gradient.zero_()
+        self._is_resident = True
+
     def expect_gradients(self) -> None:
         self._summed = None
 
@@ -101,6 +108,8 @@ class Bucket:
 
     def reset_gradient(self, copy: Tensor | None = None) -> None:
         self._summed = None
+        for parameter in self.parameters.values():
+            parameter.grad = None
         if self._gradient is not None:
             self._gradient.zero_() if copy is None else self._gradient.copy_(copy)
 
@@ -127,9 +136,9 @@ def _layer(placement: Placement) -> float:
 
 def _move_gradient(total: Tensor, parameter: Tensor) -> None:
     """Micro-batches add up in float32, whatever the parameter's type."""
-    if parameter.grad is not None:
-        total.add_(parameter.grad)
-        parameter.grad = None
+    gradient, parameter.grad = parameter.grad, None  # first, since the sum may run out of memory and be tried again
+    if gradient is not None:
+        total.add_(gradient)
 
 
 def _owned_boxes(placement: Placement, start: int, span: range) -> Iterator[_Owned]:

@@ -24,6 +24,8 @@ class HeldCall:
     def __init__(self, model: Model, trained: SlotState | None, work: Work, local_ranks: int) -> None:
         self._model, self._trained, self._work = model, trained, work
         self._has_run = False
+        for bucket in trained.buckets if trained else ():
+            bucket.make_resident()
         self._earlier: list[Tensor] = []  # the gradients of the calls before this one
         # Elsewhere only a user's loss is likely to run out where the ranks can agree, so a copy would be for nothing.
         if trained and trained.has_gradients and (layers_run_alone(model.grid.topology) or callable(work.loss)):

@@ -81,6 +81,9 @@ class Planner:
         lessons, fixed = self._lessons[workload, batch.recompute], self._footprint(workload, batch.recompute, 1).fixed
         if len(batch.items) > 1:
             lessons.ceiling = min(lessons.ceiling, fixed + _SMALLER * (batch.bytes - fixed))
+            if batch.recompute and self._settings.max_tokens:  # then the plain allowance alone makes the cuts
+                plain, sizes = self._lessons[workload, False], self._footprint(workload, False, 1)
+                plain.ceiling = min(plain.ceiling, sizes.fixed + _SMALLER * sizes.token * batch.tokens)
             return True
         if batch.recompute == self._modes(workload)[-1]:
             return False

@@ -110,5 +110,5 @@ def test_outputs_and_gradients_equal_those_of_transformers(
 ):
     model, adapter = tiny_model(variant), None if full else adapter_by_expert(variant)
     error, name = max(world(topology.ranks).run(worst_error, model, adapter, topology, expectations(model, adapter)))
-    record_property("error", error)
+    record_property("error", float(error))
     assert error <= TOLERANCE, f"{name} is off by {error:.1e}"

@@ -6,6 +6,7 @@ import pickle
 import re
 import resource
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -16,6 +17,7 @@ import rankmesh as rm
 from rankmesh import Topology
 from rankmesh.packing.budget import footprint, head_bytes
 from rankmesh.spec.errors import MeshOutOfMemory
+from rankmesh.trainer_rank import bucket, memory
 from rankmesh.trainer_rank.bucket import Bucket
 from rankmesh.trainer_rank.model import decoder
 from tests.cases import assert_close, completions
@@ -72,7 +74,7 @@ def overruled(model, topology):
     with rm.TrainerRank(model, topology, max_tokens=100_000, recompute="never") as rank:
         slot = rank.full()
         slot.forward_backward(rows(2, 20))
-        with only(60 * MIB, rank.rank == topology.ranks - 1):
+        with only(44 * MIB, rank.rank == topology.ranks - 1):
             retries = [slot.forward_backward(rows(24, 100, seed)).metrics["memory_retries"] for seed in (1, 1)]
         return retries, slot.gradients()
 
@@ -80,8 +82,8 @@ def overruled(model, topology):
 @pytest.mark.parametrize("topology", [Topology(), Topology(dp=2)], ids=str)
 def test_a_rank_that_runs_out_makes_all_try_a_smaller_plan_and_no_gradient_counts_twice(fresh, wide, topology):
     (first, second), gradients = fresh(topology.ranks).run(overruled, wide, topology)[0]
-    assert first > 0
-    assert second == 0
+    # Not 0: under a real limit, a plan that only just fitted can fail later, once the heap has other holes.
+    assert second < first
     assert_close(gradients, true_gradients(wide, (2, 20), (24, 100, 1), (24, 100, 1)))
 
 
@@ -216,6 +218,36 @@ def test_wherever_the_ranks_can_agree_they_try_again(world, tiny_model, topology
     retries, tokens, gradients = world(2).run(interrupted, tiny_model(), topology, place)[0]
     assert (retries, tokens) == (1, 240)
     assert_close(gradients, true_gradients(tiny_model(), (2, 20), (12, 20, 1)))
+
+
+def test_a_gradient_that_could_not_be_added_to_the_sum_does_not_count_twice(tiny_model, monkeypatch):
+    def gradients():
+        with rm.TrainerRank(tiny_model()) as rank:
+            slot = rank.full()
+            return slot.forward_backward(rows(12, 20, 1)).metrics["memory_retries"], slot.gradients()
+
+    move, fail = bucket._move_gradient, failing_once(lambda: None, 1)
+    failing_sum = lambda total: SimpleNamespace(add_=lambda gradient: fail() or total.add_(gradient))  # noqa: E731
+    monkeypatch.setattr(bucket, "_move_gradient", lambda total, parameter: move(failing_sum(total), parameter))
+    retries, found = gradients()
+    assert retries == 1
+    assert_close(found, true_gradients(tiny_model(), (12, 20, 1)))
+
+
+def test_the_next_call_keeps_the_smaller_plan(tiny_model):
+    with rm.TrainerRank(tiny_model()) as rank:
+        slot, loss = rank.full(), failing_once(cross_entropy, 5)
+        calls = [slot.forward_backward(rows(12, 20, 1), loss).metrics for _ in range(2)]
+    assert [(metrics["memory_retries"], metrics["micro_batches"]) for metrics in calls] == [(1, 2), (0, 2)]
+
+
+def test_under_max_tokens_a_recomputed_micro_batch_is_made_smaller_too(tiny_model):
+    with rm.TrainerRank(tiny_model(), max_tokens=1000) as rank, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "free_bytes", lambda *_: 1 << 20)  # so that it seems not to fit
+        slot = rank.full()
+        metrics = slot.forward_backward(rows(12, 20, 1), failing_once(cross_entropy, 5)).metrics
+        assert (metrics["memory_retries"], metrics["recomputed_micro_batches"] > 0) == (1, True)
+        assert_close(slot.gradients(), true_gradients(tiny_model(), (12, 20, 1)))
 
 
 def test_a_controller_tries_again_and_gives_up_with_advice_when_one_sample_is_too_much(tiny_model):

@@ -74,7 +74,7 @@ def test_a_run_through_eight_topologies_ends_where_one_rank_does(
         weights = world(topology.ranks).run(leg, model, topology, full, tmp_path, number)[0]
         assert_identical(stored(tmp_path / f"resharded-{number}"), stored(tmp_path / f"trained-{number - 1}"))
     assert any(name.startswith("exp_avg_sq/") for name in stored(tmp_path / "resharded-1"))
-    record_property("error", assert_close(weights, expected))
+    record_property("error", float(assert_close(weights, expected)))
     assert max(errors(start, expected).values()) > 1e-2  # so the tolerance is far below what training changes
 
 
@@ -121,7 +121,7 @@ def learning_curve(model, topology, full, dtype):
 def test_bfloat16_tracks_float32(world, tiny_model, record_property, variant, topology, full):
     expected = learning_curve(tiny_model(variant), Topology(), full, "float32")
     actual = world(4).run(learning_curve, tiny_model(variant), topology, full, "bfloat16")[0]
-    record_property("error", max(abs(a / b - 1) for a, b in zip(actual, expected, strict=True)))
+    record_property("error", float(max(abs(a / b - 1) for a, b in zip(actual, expected, strict=True))))
     assert expected[-2] < 0.9 * expected[0]
     assert actual != expected
     assert actual == pytest.approx(expected, rel=0.02)

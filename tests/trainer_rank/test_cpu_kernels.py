@@ -93,6 +93,14 @@ def test_attention_survives_huge_scores_and_passes_a_nan_on(library):
     assert attend(q, k, v).isnan().flatten(1).all(1).tolist() == [False] * 150 + [True] * 50
 
 
+@pytest.mark.parametrize("spoilt", range(3), ids=list("qkv"))
+def test_an_infinity_in_one_sample_reaches_no_other(library, spoilt):
+    attend = ForestAttention(library, build_forest([np.full(10, tree) for tree in range(4)]), np.arange(40), CPU)
+    inputs = torch.randn(3, 40, 1, 16)
+    inputs[spoilt, 10:20] = torch.inf
+    assert attend(*inputs).isfinite().view(4, -1).all(1).tolist() == [True, False, True, True]
+
+
 @pytest.mark.parametrize("width", [6, 64, 100])
 def test_norms_gates_and_rotations(library, width):
     x, other, weight, angles = *torch.randn(2, 200, 3, width), torch.randn(width), torch.randn(200, 1, width // 2 - 1)

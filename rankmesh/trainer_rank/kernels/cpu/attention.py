@@ -2,6 +2,7 @@
 
 import math
 import struct
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rankmesh.packing.forest import Forest
+from rankmesh.trainer_rank.kernels.attention import PlainAttention, block_by_block
 from rankmesh.trainer_rank.kernels.cpu.library import WIDEST_TILE, WIDEST_VECTOR, Library
 
 LARGEST_HEAD = 512  # a tile's arrays are on the stack
 _MOST_SLICES = 8  # each has its own copy of the keys' and the values' gradients
+_SLICES_BYTES = 128 << 20  # for all such copies but the first, as the estimate of memory does not count them
 
 
 class ForestAttention:
@@ -21,6 +24,7 @@ class ForestAttention:
 
     def __init__(self, library: Library, forest: Forest, rows: np.ndarray, device: torch.device) -> None:
         self.library, self._keys = library, len(forest.tokens)
+        self._plain = partial(block_by_block, PlainAttention(), forest, rows, device)
         nodes, rows = np.array(forest.nodes, np.int64).reshape(-1, 4), np.ascontiguousarray(rows, np.int64)
         self._layout = rows, np.searchsorted(nodes[:, 0], rows, "right").astype(np.int64) - 1, nodes
 
@@ -32,6 +36,9 @@ class ForestAttention:
             or not k_KGD.shape == v_KGD.shape == (self._keys, groups, size)
         ):
             raise ValueError(f"queries {list(q_QHD.shape)} and keys {list(k_KGD.shape)} are not those of the forest")
+        # A tile may span trees, and its zero weights would carry an infinite value from one sample to the others.
+        if not math.isfinite(v_KGD.detach().sum(dtype=torch.float32)):
+            return self._plain()(q_QHD, k_KGD, v_KGD)
         inputs = [q_QHD.float(), k_KGD.float().transpose(0, 1), v_KGD.float().transpose(0, 1)]
         if not (missing := -size % WIDEST_VECTOR):
             return _Attention.apply(self, size**-0.5, *(x.contiguous() for x in inputs)).to(q_QHD.dtype)
@@ -58,7 +65,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, *_ = saved = ctx.saved_tensors
         threads, grad = torch.get_num_threads(), grad.contiguous()
-        slices = min(threads // math.gcd(threads, len(k)), _MOST_SLICES)
+        slices = min(threads // math.gcd(threads, len(k)), _MOST_SLICES, 1 + _SLICES_BYTES // max(2 * k.nbytes, 1))
         dq, dk, dv = torch.empty_like(q), k.new_zeros(slices, *k.shape), k.new_zeros(slices, *k.shape)
         ctx.forest.library.call("attention_backward", ctx.forest.describe(ctx.scale, slices, *saved, grad, dq, dk, dv))
         return None, None, dq, *(parts.sum(0) if slices > 1 else parts[0] for parts in (dk, dv))
