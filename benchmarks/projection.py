@@ -54,7 +54,8 @@ def published(options: argparse.Namespace) -> int:
     values = {name: float(f"{value:.3g}") for name, value in calibration.constants().values.items()}
     if options.mode == "fit":
         speeds = [round(float(means[name]["speed"]), 3) for name in list(means)[1:]]
-        constants = Constants(values, Errors(*speeds, round(float(means["run left out"]["memory"]), 3)))
+        memories = [round(float(means[name]["memory"]), 3) for name in list(means)[1:3]]
+        constants = Constants(values, Errors(*speeds, *memories))
         text = msgspec.json.format(msgspec.json.encode(constants), indent=1) + b"\n"
         Path(projection.__file__).with_name("constants.json").write_bytes(text)
     if options.json:

@@ -13,7 +13,7 @@ from rankmesh.projection.runs import Run
 
 _NOISE = 0.05  # by which two careful measurements of one configuration differ
 _NUDGE = 0.02
-_NO_ERRORS = Errors(0.0, 0.0, 0.0, 0.0)
+_NO_ERRORS = Errors(0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 def measured(run: Run) -> tuple[float, float]:

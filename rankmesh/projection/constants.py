@@ -40,6 +40,7 @@ class Errors(msgspec.Struct, frozen=True):
     speed_of_new_framework: float
     speed_of_new_chip: float
     memory: float
+    memory_of_new_framework: float
 
 
 class Constants(msgspec.Struct, frozen=True):

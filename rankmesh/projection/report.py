@@ -52,7 +52,8 @@ def expected_error(setup: Setup, constants: Constants) -> dict[str, Any]:
         f"on {hardware.name}": (hardware.chip or "unknown", errors.speed_of_new_chip),
     }
     new = {words: error for words, (owner, error) in unseen.items() if not constants.knows(owner)}
-    speed, memory = max([errors.speed, *new.values()]), errors.memory
+    speed = max([errors.speed, *new.values()])
+    memory = errors.memory if constants.knows(setup.framework.name) else errors.memory_of_new_framework
     basis = "the mean error on published runs that the fit had not seen"
     basis += f"; none is {' or '.join(new)}" if new else ""
     if hardware.measurement(setup.topology.ranks):

@@ -87,7 +87,13 @@ def parse_run(entry: Any, catalog: Catalog, where: str) -> Run:
         raise ConfigError(f"{where}: a run must be a JSON object, not {entry!r:.60}.")
     where += f" ({entry['id']})" if "id" in entry else ""
     unset = [key for key in _Run.__struct_fields__ if key != "framework" and entry.get(key) is None]
-    run = convert({key: value for key, value in entry.items() if key not in (*_LABELS, *unset)}, _Run, where)
+    unset += ["lora_rank"] * (entry.get("lora_rank") == 0)
+    given = {key: value for key, value in entry.items() if key not in (*_LABELS, *unset)}
+    if isinstance(model := given.get("model"), dict):
+        given["model"] = {
+            key: value for key, value in model.items() if value is not None or key not in _Model.__struct_fields__
+        }
+    run = convert(given, _Run, where)
     try:
         setup = _setup(run, catalog)
         setup.check()
@@ -126,7 +132,9 @@ def topology_on(gpus: int | None, dp: int | None, tp: int, pp: int, cp: int, ep:
 
 def _shape(model: _Model) -> ModelShape:
     experts, dense_layers = None, model.dense_layers or 0
-    if model.experts or model.top_k or model.expert_ffn:
+    if model.experts == 1 and model.ffn and not model.shared_expert_ffn:  # as some tables write a dense model
+        model = replace(model, experts=None, top_k=None, expert_ffn=None)
+    if model.experts or model.top_k or model.expert_ffn or model.shared_expert_ffn:
         width = model.expert_ffn or model.ffn
         if not (
             model.experts and model.top_k and width and model.top_k <= model.experts and dense_layers < model.layers

@@ -62,6 +62,8 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         if self.framework.ends_count_as_layers and shape.layers < self.stages <= shape.layers + 2:
             shape = msgspec.structs.replace(shape, layers=shape.layers + 2)
         check_fit(shape, topology)
+        if self.expert_imbalance > topology.ep > 1:
+            raise ConfigError(f"With ep={topology.ep}, no rank gets {self.expert_imbalance:g} times the mean.")
         if self.schedule != "1f1b" and topology.pp == 1:
             raise ConfigError(f"The schedule {self.schedule} needs a pipeline, but pp is 1.")
         virtual = topology.virtual_stages

@@ -83,6 +83,7 @@ def test_a_framework_never_seen_lies_among_the_known_ones_and_says_so(project):
     new, *known = project([SMALL | {"framework": name, "recompute": "full"} for name in names])
     assert min(one["step_seconds"] for one in known) < new["step_seconds"] < max(one["step_seconds"] for one in known)
     assert new["expected_error"]["speed"] > known[0]["expected_error"]["speed"]
+    assert new["expected_error"]["memory"] > known[0]["expected_error"]["memory"]
     assert [one["framework"] for one in known] == ["torchtitan", "megatron-core", "llm-foundry", "automodel"]
 
 
@@ -96,6 +97,8 @@ def test_files_as_other_tools_save_them_give_the_same_result(project):
     loose = SMALL | {"seq_len": 8192.0, "gpus": "8", "gpu": SMALL["gpu"].lower()}
     for content in (SMALL, [loose], json.dumps([SMALL]).encode("utf-16"), json.dumps([SMALL]).encode("utf-8-sig")):
         assert project(content) == project([SMALL])
+    blanks = {"experts": 1, "top_k": 1, "gated_mlp": None}
+    assert project([SMALL | {"lora_rank": 0, "model": SMALL["model"] | blanks}]) == project([SMALL])
     assert project([]) == []
 
 
