@@ -56,9 +56,10 @@ def train(slot: rm.Slot, steps: int, run: Path) -> None:
 
 
 def grown(title: str, samples: list[dict[str, float]]) -> list[str]:
-    print(f"\n| {title} | first | middle | last |\n| --- | --- | --- | --- |")
+    print(f"\n| {title} | first | 25% | 50% | 75% | last |\n{'| --- ' * 6}|")
+    quarters = [quarter * (len(samples) - 1) // 4 for quarter in range(5)]
     for name in samples[0]:
-        print(f"| {name} | {' | '.join(f'{samples[at][name]:g}' for at in (0, len(samples) // 2, -1))} |")
+        print(f"| {name} | {' | '.join(f'{samples[at][name]:g}' for at in quarters)} |")
     slack = {name: SLACK_MIB if name.endswith("MiB") else 0 for name in samples[0]}
     # The least of the last few, as a connection that is just closing may still be counted in one.
     return [name for name in slack if min(sample[name] for sample in samples[-3:]) > samples[0][name] + slack[name]]

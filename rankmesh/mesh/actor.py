@@ -39,29 +39,30 @@ class RankActor(Actor):
 
     def __init__(self) -> None:
         self._engine: Any = None
+        self._answers: Any = None
         self._commands, self._beside = ThreadPoolExecutor(1, "commands"), ThreadPoolExecutor(1, "checkpoints")
         self._parked: dict[int, bytes] = {}
         self._numbers = itertools.count()
         self._pulse = PulseThread()
 
     @concurrent_endpoint
-    async def prepare(self, message: bytes) -> bytes | Parked | Crash:
-        return await self._in_turn(lambda: _run(message))
+    async def answer_to(self, port: Any) -> None:
+        """One port takes all answers, since Monarch's client keeps a kilobyte for each call that has its own."""
+        self._answers = port
 
     @concurrent_endpoint
-    async def start(self, message: bytes) -> bytes | Parked | Crash:
-        def work() -> None:
+    async def ask(self, key: tuple[int, int], kind: str, message: bytes) -> None:
+        def start() -> None:
             self._engine, self._pulse.blocks_in_collectives = _run(message)
 
-        return await self._in_turn(work)
+        def command() -> Any:
+            return _run(message, self._engine)
 
-    @concurrent_endpoint
-    async def call(self, message: bytes) -> bytes | Parked | Crash:
-        return await self._in_turn(lambda: _run(message, self._engine))
-
-    @concurrent_endpoint
-    async def call_beside(self, message: bytes) -> bytes | Parked | Crash:
-        return await self._reply(self._beside, lambda: _pickled_outcome(lambda: _run(message, self._engine)))
+        if kind == "call_beside":
+            reply = await self._reply(self._beside, lambda: _pickled_outcome(command))
+        else:
+            reply = await self._in_turn({"prepare": lambda: _run(message), "start": start, "call": command}[kind])
+        self._answers.send((key, reply))
 
     @concurrent_endpoint
     async def piece(self, number: int, start: int) -> bytes:

@@ -32,7 +32,7 @@ class Start(msgspec.Struct, frozen=True):
 
 class Ask(msgspec.Struct, frozen=True):
     number: int
-    endpoint: str
+    kind: str  # as in RankActor.ask
     messages: list[bytes]  # for each rank; one that occurs twice travels once
 
 

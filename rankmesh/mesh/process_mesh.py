@@ -130,13 +130,13 @@ class ProcessMesh:
         with suppress(psutil.Error):
             self._local_processes = self._relay_process.children()
 
-    def _ask(self, endpoint: str, messages: list[bytes]) -> list[Any]:
+    def _ask(self, kind: str, messages: list[bytes]) -> list[Any]:
         with self._lock:
             if self.fault:
                 raise self.fault
             self._pending[number := next(self._numbers)] = answers = _Answers(self._size)
         with suppress(OSError):  # the reading thread finds out why
-            self._pipe.send(Ask(number, endpoint, messages))
+            self._pipe.send(Ask(number, kind, messages))
         answers.complete.result()
         return results([pickle.loads(answers.pickled.pop(0)) for _ in range(self._size)])
 

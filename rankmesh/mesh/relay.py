@@ -25,7 +25,7 @@ from rankmesh.mesh.holding import HeldHost, LocalHost, RemoteHost
 from rankmesh.mesh.hosts.client import Dialer
 from rankmesh.mesh.pipe import Ask, News, Piece, Pipe, Start
 from rankmesh.mesh.spawn import spawn_actors
-from rankmesh.mesh.supervision.judge import SUSPECT_SECONDS, Judge
+from rankmesh.mesh.supervision.judge import SILENT_SECONDS, SUSPECT_SECONDS, Judge
 from rankmesh.mesh.supervision.reports import TICK_SECONDS, Fault
 from rankmesh.spec.errors import HostError
 
@@ -44,6 +44,7 @@ class Relay:
         self._actors: asyncio.Future[list[Any]] = self._loop.create_future()
         self._outcome: asyncio.Future[Fault | None] = self._loop.create_future()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._awaited: dict[tuple[int, int], asyncio.Future[Any]] = {}  # by the ask's number and the rank
         self._leaving: set[str] = set()
         self._failing, self._passing_on = False, 0
 
@@ -101,9 +102,31 @@ class Relay:
         except HostError as error:
             return self._end(Fault("refused", str(error), host=error.hosts[0]))
         try:
-            self._actors.set_result(await asyncio.to_thread(spawn_actors, self._start, grants))
+            actors, port, answers = await asyncio.to_thread(spawn_actors, self._start, grants, self._monarch_failed)
         except Exception as error:
-            await self._fail(partial(Fault, "failed", f"Monarch could not start the ranks: {error}"))
+            return await self._fail(partial(Fault, "failed", f"Monarch could not start the ranks: {error}"))
+
+        async def introduce(rank: int) -> None:
+            try:
+                await actors[rank].answer_to.call_one(port)
+            except Exception as error:
+                await self._fail(partial(self._judge.gone, rank, str(error)))
+
+        await asyncio.gather(*map(introduce, range(len(actors))))
+        self._actors.set_result(actors)
+        while True:
+            key, reply = await answers.recv()
+            self._awaited.pop(key).set_result(reply)
+
+    def _monarch_failed(self, failure: Any) -> None:
+        """On a thread of Monarch's. Our own supervision has a better verdict on nearly all that this reports."""
+
+        async def unless_explained() -> None:
+            await asyncio.sleep(SILENT_SECONDS + SUSPECT_SECONDS)
+            await self._fail(partial(Fault, "failed", text))
+
+        text = f"Monarch reports a failure: {' '.join(str(failure).split())[:400]}"
+        self._loop.call_soon_threadsafe(self._begin, unless_explained())
 
     async def _listen(self, host: HeldHost) -> None:
         try:
@@ -157,7 +180,7 @@ class Relay:
 
     async def _ask_all(self, ask: Ask) -> None:
         """Each rank is called by itself, since a call to all would wait for those that a failed one has left behind."""
-        if in_turn := ask.endpoint != "call_beside":
+        if in_turn := ask.kind != "call_beside":
             self._judge.command_sent()
         actors = await asyncio.shield(self._actors)
         await asyncio.gather(*(self._ask(ask, rank, actor, in_turn) for rank, actor in enumerate(actors)))
@@ -171,7 +194,10 @@ class Relay:
             self._passing_on -= 1
 
         try:
-            reply = await getattr(actor, ask.endpoint).call_one(ask.messages[rank])
+            key = ask.number, rank
+            self._awaited[key] = answer = self._loop.create_future()
+            actor.ask.broadcast(key, ask.kind, ask.messages[rank])
+            reply = await answer
             if isinstance(reply, bytes):
                 return await pass_on(reply, last=True)
             if isinstance(reply, Parked):

@@ -1,6 +1,6 @@
 """Starts a Monarch process mesh on each host, and an actor in each process. Only the relay does this."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,11 @@ from rankmesh.mesh.pipe import Start
 from rankmesh.mesh.supervision.pulse import RANK
 
 
-def spawn_actors(start: Start, grants: Sequence[Grant]) -> list[Any]:
-    """An actor for each rank. It may block for as long as a host does not answer."""
-    monarch.actor.unhandled_fault_hook = lambda failure: None  # by default, a dead rank would end this process
+def spawn_actors(
+    start: Start, grants: Sequence[Grant], on_failure: Callable[[Any], object]
+) -> tuple[list[Any], Any, Any]:
+    """An actor for each rank, and both ends of a port for their answers. It blocks while a host is silent."""
+    monarch.actor.unhandled_fault_hook = on_failure  # by default, a dead rank would end this process
     if start.local:
         hosts = [monarch.actor.this_host()]
     else:
@@ -31,7 +33,7 @@ def spawn_actors(start: Start, grants: Sequence[Grant]) -> list[Any]:
         processes = host.spawn_procs({"ranks": share.ranks}, name=f"rankmesh{index}", bootstrap_command=command)
         spawned = processes.spawn("rank", RankActor)
         actors += [spawned.slice(ranks=rank) for rank in range(share.ranks)]
-    return actors
+    return actors, *monarch.actor.Channel.open()
 
 
 def _command(grant: Grant, folder: str, first_rank: int, point: Any) -> Any:

@@ -81,6 +81,7 @@ def test_a_host_that_the_controller_does_not_hear_either_is_lost():
     for _ in range(8):
         judge.tick()
     assert judge.cut([("b:1", "a:1")]).text.startswith("Host a:1 is lost")
+    assert judge.cut([("c:1", "b:1")]).host == "b:1"  # it was lost before its first beat
 
 
 def test_what_ranks_say_alike_is_shown_once_and_repeats_are_counted():

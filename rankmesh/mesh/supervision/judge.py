@@ -25,7 +25,7 @@ class Judge:
         self.logs = RankLogs(host_of_rank)
         self._hosts, self._stall_seconds = host_of_rank, stall_seconds
         self._pulses: dict[int, Pulse] = {}
-        self._silent_seconds: dict[str, float] = {}  # by host
+        self._silent_seconds = dict.fromkeys(host_of_rank, 0.0)
         self._commands = 0
         self._unanswered: set[int] = set()
         self._seconds_without_news = 0.0
@@ -81,7 +81,7 @@ class Judge:
     def cut(self, links: Sequence[tuple[str, str]]) -> Fault:
         """`links` are the pairs of hosts of which the first cannot reach the second."""
         for _, host in links:
-            if self._silent_seconds.get(host, 0.0) >= SUSPECT_SECONDS:
+            if self._silent_seconds[host] >= SUSPECT_SECONDS:
                 return self.lost(host, "neither the controller nor the other hosts can reach it")
         host = worst_connected(links, list(dict.fromkeys(self._hosts)))
         others = sorted({other for link in links if host in link for other in link} - {host})

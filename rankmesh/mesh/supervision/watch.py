@@ -34,7 +34,7 @@ class _Watched:
         self.stopped_seconds = self.stopped_seconds + TICK_SECONDS if is_stopped(self.process) else 0.0
         with suppress(psutil.Error):
             before, self.used_seconds = self.used_seconds, sum(self.process.cpu_times()[:2])
-            working = self.used_seconds - before > TICK_SECONDS / 20
+            working = self.used_seconds - before > TICK_SECONDS / 20 or self.stopped_seconds  # that has its own verdict
             self.idle_seconds = 0.0 if working else self.idle_seconds + TICK_SECONDS
         self.mute_seconds += TICK_SECONDS
 
