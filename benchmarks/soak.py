@@ -26,6 +26,12 @@ SAVE_EVERY = 20
 SLACK_MIB = 8  # for the allocator; a leak of 4 KiB a step or 400 KiB a restart exceeds it
 
 
+def own_bytes(process: psutil.Process) -> int:
+    """Without mapped files, whose pages the kernel may drop meanwhile, which would hide a leak."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
 def census(workers: list[Worker], temporary: Path) -> dict[str, float]:
     """Of the controller, and summed over the processes of each other kind."""
     gc.collect()
@@ -37,7 +43,7 @@ def census(workers: list[Worker], temporary: Path) -> dict[str, float]:
     counts: dict[str, float] = {"processes": len(psutil.Process().children(recursive=True))}
     for kind, processes in kinds.items():
         if processes:
-            counts[f"{kind}: MiB"] = round(sum(process.memory_info().rss for process in processes) / 2**20, 1)
+            counts[f"{kind}: MiB"] = round(sum(map(own_bytes, processes)) / 2**20, 1)
             counts[f"{kind}: descriptors"] = sum(process.num_fds() for process in processes)
     counts["controller: threads"] = psutil.Process().num_threads()
     counts["temporary files"] = len(list(temporary.rglob("*")))

@@ -33,7 +33,8 @@ def spawn_actors(
         processes = host.spawn_procs({"ranks": share.ranks}, name=f"rankmesh{index}", bootstrap_command=command)
         spawned = processes.spawn("rank", RankActor)
         actors += [spawned.slice(ranks=rank) for rank in range(share.ranks)]
-    return actors, *monarch.actor.Channel.open()
+    port, answers = monarch.actor.Channel.open()
+    return actors, port, answers
 
 
 def _command(grant: Grant, folder: str, first_rank: int, point: Any) -> Any:
