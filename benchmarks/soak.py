@@ -23,6 +23,7 @@ from tests.hosts import Worker, cluster_certs, running
 from tests.models import save_tiny_model
 
 SAVE_EVERY = 20
+WARM_UP_STEPS = 600  # a rank keeps what it frees, and its heap takes about this long to reach its size
 SLACK_MIB = 8  # for the allocator; a leak of 4 KiB a step or 400 KiB a restart exceeds it
 
 
@@ -89,7 +90,7 @@ def main() -> int:
         trainer = stack.enter_context(rm.Trainer(model, topology=rm.Topology(dp=2), hosts=hosts, devices="cpu"))
 
         slot = trainer.lora("policy")
-        train(slot, 5 * SAVE_EVERY, run)  # to warm up
+        train(slot, WARM_UP_STEPS, run)
         over_steps, over_restarts = [census(workers, temporary)], []
         for _ in range(options.steps // SAVE_EVERY):
             train(slot, SAVE_EVERY, run)
