@@ -32,6 +32,11 @@ def cached_identity(folder: ModelFolder) -> str | None:
     return identity if re.fullmatch(f"{_VERSION}:[0-9a-f]{{64}}", identity) else None
 
 
+def whole_identity(folder: ModelFolder) -> str:
+    """From the cache, or else computed by this process alone."""
+    return cached_identity(folder) or combine_identity(folder, tensor_digests(folder, 0, 1))
+
+
 def tensor_digests(folder: ModelFolder, share: int, shares: int) -> dict[str, str]:
     """The digests of one of `shares` disjoint sets of tensors, of about equal size. Each rank runs one share."""
     loads = [(0, index) for index in range(shares)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from rankmesh.checkpoint import model_files
 from rankmesh.checkpoint.export import ModelExport, export_adapter, merged
-from rankmesh.checkpoint.identity import cached_identity, combine_identity, tensor_digests
+from rankmesh.checkpoint.identity import whole_identity
 from rankmesh.checkpoint.manifest import GROUPS, BaseModel
 from rankmesh.checkpoint.model_folder import ModelFolder, open_model, open_model_text
 from rankmesh.checkpoint.store import Url
@@ -56,7 +56,7 @@ def _base_folder(saved: Tensors, model: str | os.PathLike[str] | None) -> ModelF
             folder = open_model(base.name, base.revision)
         except ConfigError as error:
             raise ConfigError(f"This export of {saved.url} needs its base model. {error} {cure}") from None
-    if base.identity != (cached_identity(folder) or combine_identity(folder, tensor_digests(folder, 0, 1))):
+    if base.identity != whole_identity(folder):
         raise CheckpointError(
             f"{saved.url} was trained on another base model: the weights or the config of {folder.name} differ from "
             f"those of {base.name} at the time. {cure}"

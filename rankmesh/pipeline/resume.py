@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from rankmesh.checkpoint.identity import cached_identity, combine_identity, tensor_digests
+from rankmesh.checkpoint.identity import whole_identity
 from rankmesh.checkpoint.manifest import BaseModel
 from rankmesh.checkpoint.model_folder import ModelFolder
 from rankmesh.checkpoint.reader import Checkpoint
@@ -88,7 +88,7 @@ def model_changes(before: BaseModel, now: ModelFolder) -> list[str]:
     """Models are compared by their weights, so a folder may move."""
     if before.revision is not None and (before.name, before.revision) == (now.name, now.revision):
         return []
-    if before.identity == (cached_identity(now) or combine_identity(now, tensor_digests(now, 0, 1))):
+    if before.identity == whole_identity(now):
         return []
     was, new = (model.name + (f" at --revision {model.revision}" if model.revision else "") for model in (before, now))
     return [f"--model was {was}, and " + ("now has other weights" if was == new else f"is now {new}")]

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from rankmesh.checkpoint.identity import cached_identity, combine_identity, tensor_digests
+from rankmesh.checkpoint.identity import whole_identity
 from rankmesh.checkpoint.model_folder import ModelFolder, open_model
 from rankmesh.checkpoint.store import open_store
 from rankmesh.mesh.hosts.address import own_interface, split_address
@@ -37,15 +37,11 @@ def open_own_model(request: OpenModel) -> OpenedModel:
     except Error as error:
         raise ConfigError(f"it cannot read the model, which every host needs under the same name. {error}") from None
     same = request.revision is not None or model_files(folder) == request.files
-    return OpenedModel(pickle.dumps(folder), None if same else identity(folder))
+    return OpenedModel(pickle.dumps(folder), None if same else whole_identity(folder))
 
 
 def model_files(folder: ModelFolder) -> list[tuple[str, int, int]]:
     return [(stamp.path, stamp.size, stamp.modified_ns) for stamp in folder.stamps]
-
-
-def identity(folder: ModelFolder) -> str:
-    return cached_identity(folder) or combine_identity(folder, tensor_digests(folder, 0, 1))
 
 
 def try_store(request: TryStore) -> Done:

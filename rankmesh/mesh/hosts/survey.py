@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from rankmesh.checkpoint.identity import whole_identity
 from rankmesh.checkpoint.model_folder import ModelFolder
 from rankmesh.checkpoint.store import Store
 from rankmesh.mesh.hosts import checks
@@ -98,7 +99,7 @@ def open_model_on(addresses: Sequence[str], folder: ModelFolder) -> dict[str, Mo
     folders: dict[str, ModelFolder | HostError] = {}
     for address, answer in opened.items():
         own: ModelFolder = pickle.loads(answer.folder)
-        same = own.shape == folder.shape and answer.identity in (None, answer.identity and checks.identity(folder))
+        same = own.shape == folder.shape and (answer.identity is None or answer.identity == whole_identity(folder))
         differs = f"its {folder.name} has other weights or another config than the controller's. Copy the model again."
         folders[address] = own if same else host_error(address, differs)
     return _all(folders)
