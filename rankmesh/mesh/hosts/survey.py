@@ -4,9 +4,7 @@ import asyncio
 import pickle
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
-from threading import Thread
 from typing import Any, TypeVar
 
 import msgspec
@@ -29,6 +27,7 @@ from rankmesh.mesh.hosts.protocol import (
     TryStore,
     versions,
 )
+from rankmesh.mesh.hosts.threads import in_thread
 from rankmesh.mesh.hosts.worker import busy_with
 from rankmesh.mesh.supervision.judge import worst_connected
 from rankmesh.spec.errors import CheckpointError, ConfigError, HostError
@@ -156,13 +155,4 @@ def _all(outcomes: Mapping[str, T | HostError]) -> dict[str, T]:
 
 def _run(work: Coroutine[Any, Any, T]) -> T:
     """On a thread of its own, since the caller's may be running a loop already."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(asyncio.run(work))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    Thread(target=run, name="rankmesh-survey", daemon=True).start()
-    return outcome.result()
+    return in_thread(asyncio.run, work).result()

@@ -2,12 +2,8 @@
 
 import asyncio
 import signal
-import threading
 import uuid
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from rankmesh.mesh.hosts import checks
@@ -27,6 +23,7 @@ from rankmesh.mesh.hosts.protocol import (
     TryStore,
     versions,
 )
+from rankmesh.mesh.hosts.threads import in_thread
 from rankmesh.mesh.supervision.reports import TICK_SECONDS
 from rankmesh.spec.errors import ConfigError, Error
 from rankmesh.trainer_rank import machine
@@ -80,7 +77,7 @@ class Worker:
         )
 
     async def _locate(self, request: Locate) -> Located:
-        ip, interface = await _in_thread(partial(checks.locate, running=self._versions), request.address)
+        ip, interface = await asyncio.wrap_future(in_thread(checks.locate, request.address, self._versions))
         if ip not in self._more_servers:
             self._more_servers[ip] = await self._listen(ip, 0)
         return Located(ip, interface, self._more_servers[ip].sockets[0].getsockname()[1])
@@ -128,7 +125,7 @@ class Worker:
                 return await self._patiently(channel, self._locate(request))
             if isinstance(request, Probe):
                 return await self._patiently(channel, checks.probe(request))
-            return await self._patiently(channel, _in_thread(blocking[type(request)], request))
+            return await self._patiently(channel, asyncio.wrap_future(in_thread(blocking[type(request)], request)))
         except Exception as error:
             return Refusal(str(error) if isinstance(error, Error) else f"its worker failed: {error!r}")
 
@@ -158,19 +155,3 @@ class Worker:
         while not (await asyncio.wait([task], timeout=TICK_SECONDS))[0]:
             channel.send(Keep())
         return task.result()
-
-
-def _in_thread(function: Callable[[Any], Any], argument: Any) -> Awaitable[Any]:
-    """Unlike an executor's, this thread does not hold up the exit while it downloads a model."""
-    outcome: Future[Any] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        with suppress(RuntimeError):  # the loop has been closed
-            try:
-                outcome.set_result(function(argument))
-            except Exception as error:
-                outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(outcome)
