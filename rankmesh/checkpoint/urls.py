@@ -1,5 +1,6 @@
 """One spelling for each folder, which means the same later and in other processes."""
 
+import functools
 import logging
 import os
 import re
@@ -44,7 +45,13 @@ def _unwrapped(text: str, wrapper: str, path: str | None, inner: str) -> str:
     """fsspec's wrappers would hide the store's own create-if-absent, and its caches what others have changed."""
     folder = resolve_url(inner)
     if wrapper != "dir":
-        logger.warning(f"The cache in {text} is not used, because it would hide changes. Using {folder} itself.")
+        _warn_once(f"The cache in {text} is not used, because it would hide changes. Using {folder} itself.")
     if not (path := (path or "").strip("/")):
         return folder
     return child_url(folder, path, chained=True) if is_remote(folder) else os.path.abspath(os.path.join(folder, path))
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(message: str) -> None:
+    """One command opens its URL many times."""
+    logger.warning(message)

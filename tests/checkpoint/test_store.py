@@ -109,8 +109,8 @@ def test_every_spelling_of_a_local_folder_becomes_one_absolute_path(monkeypatch,
 @pytest.mark.parametrize("chain", ["simplecache::{}/a", "dir::{}/a", "dir://a::{}", "filecache::dir://a/::{}/"])
 def test_a_chained_url_keeps_the_guarantees_of_the_store_at_its_end(url, chain, caplog):
     store = open_store(chain.format(url))
-    assert store.url == f"{url}/a"
-    assert ("is not used" in caplog.text) == ("cache" in chain)
+    assert store.url == open_store(chain.format(url)).url == f"{url}/a"
+    assert caplog.text.count("is not used") == ("cache" in chain)
     assert [store.create("c", b"1"), store.create("c", b"2"), store.read("c")] == [True, False, b"1"]
     open_store(url).remove("a/c")
     assert store.read("c") is None
