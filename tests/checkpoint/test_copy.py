@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rankmesh import Checkpoint, CheckpointError, CheckpointNotFound
-from rankmesh.checkpoint import copy
+from rankmesh.checkpoint import commit, copy
 from rankmesh.checkpoint.local_store import LocalStore
 from rankmesh.checkpoint.store import open_store
 from tests.checkpoint.kills import killed_at, snapshot
@@ -110,6 +110,26 @@ def test_a_copy_goes_on_after_a_prune_that_died_while_clearing_it(url, tmp_path)
         open_store(url).write(f"shards/{attempt.name}/{name}", b"not committed\n")
     Checkpoint.open(tmp_path / "source").copy(url)
     assert snapshot(url) == snapshot(tmp_path / "source")
+
+
+def test_the_fence_of_a_half_deleted_checkpoint_never_commits_an_unfinished_copy(url, tmp_path, monkeypatch):
+    """A finalizer died just after its commit, and then a deletion before it reached the fence."""
+    monkeypatch.setattr(copy, "_FILES_AT_ONCE", 1)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    save(tmp_path / "source")
+    source, wanted = Checkpoint.open(tmp_path / "source"), snapshot(tmp_path / "source")
+    [attempt] = (tmp_path / "source/shards").iterdir()
+    for number in itertools.count():
+        target = open_store(f"{url}/{number}")
+        target.write(f"shards/{attempt.name}/fence", wanted["manifest.json"])
+        with killed_at(number) as killed:
+            source.copy(target.url)
+        commit.settle(target, attempt.name, finish=True)  # as a prune does once a later checkpoint exists
+        if "manifest.json" in target.entries():
+            Checkpoint.open(target.url).verify()
+        if not killed:
+            break
+    assert snapshot(target.url) == wanted
 
 
 def test_a_run_is_never_copied_into_another_and_a_damaged_older_checkpoint_is_passed_over(tmp_path):
