@@ -27,6 +27,7 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *ran
 
 def data(
     file: str,
+    /,
     *,
     model: Model,
     revision: Revision = None,

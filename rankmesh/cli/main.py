@@ -11,11 +11,13 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError
 
 from rankmesh import __version__
+from rankmesh.cli.whole_numbers import refuse_fractions
 from rankmesh.spec.errors import ConfigError, DataError, Error
 
 
 def _app() -> App:
-    app = App(name="rankmesh", help="Post-train language models on a process mesh.", version=__version__)
+    about = "Post-train language models on a process mesh."
+    app = App(name="rankmesh", help=about, version=__version__, config=refuse_fractions)
     # Named by import path, so that a command loads only its own dependencies.
     app.command("rankmesh.cli.train:train", name="train", help="Fine-tune a model on a data file.")
     app.command("rankmesh.cli.data:data", name="data", help="Check a data file and show what would be trained.")

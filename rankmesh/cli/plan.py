@@ -3,14 +3,13 @@
 import sys
 from typing import Annotated
 
-from cyclopts import App, Parameter
+from cyclopts import Parameter
 from msgspec.structs import asdict
 
 from rankmesh.cli import projection_text as text
 from rankmesh.cli.console import plain_console, print_json
 from rankmesh.cli.flags import DataFlags, Json
 from rankmesh.cli.projection_flags import JobOptions, ModelOptions, read_question, train_flags
-from rankmesh.cli.whole_numbers import refuse_fractions
 from rankmesh.pipeline.data_options import DataOptions
 from rankmesh.projection.constants import fitted_constants
 from rankmesh.projection.report import report
@@ -19,11 +18,8 @@ from rankmesh.spec.errors import ConfigError
 from rankmesh.spec.options import real_number, whole_number
 from rankmesh.spec.topology import Topology
 
-plan = App(name="plan", config=[refuse_fractions])
 
-
-@plan.default
-def _plan(
+def plan(
     *,
     top: int = 8,
     tokens: float | None = None,

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
-from cyclopts import App, Parameter
+from cyclopts import Parameter
 
 from rankmesh.cli import projection_text as text
 from rankmesh.cli.console import plain_console, print_json
 from rankmesh.cli.flags import Json
 from rankmesh.cli.projection_flags import ModelOptions
 from rankmesh.cli.rank_flags import RankOptions
-from rankmesh.cli.whole_numbers import refuse_fractions
 from rankmesh.projection.hardware import Catalog, Hardware
 from rankmesh.projection.measurements import Measurement
 from rankmesh.spec.adam import Adam
@@ -27,11 +26,8 @@ from rankmesh.spec.topology import Topology
 if TYPE_CHECKING:
     from rankmesh.trainer_rank.profile.request import Request
 
-profile = App(name="profile", config=[refuse_fractions])
 
-
-@profile.default
-def _profile(
+def profile(
     *,
     out: str = "hardware.json",
     devices: str | None = None,
@@ -106,7 +102,7 @@ def _checked_target(out: str) -> Path:
 
 def _measure(request: "Request", devices: Any) -> Measurement:
     """On real ranks, so that their threads, allocator and links are those of a training run."""
-    from rankmesh.mesh.trainer import Trainer
+    from rankmesh.mesh.trainer import Trainer, mesh_of
     from rankmesh.trainer_rank.profile.measure import measure
     from rankmesh.trainer_rank.profile.request import token_model
 
@@ -118,7 +114,7 @@ def _measure(request: "Request", devices: Any) -> Measurement:
             slot.forward_backward([Sample([rank, 0], [0, 1]) for rank in range(request.ranks)])
             slot.optim_step(Adam(lr=1e-4)).result()
             seconds.append(time.perf_counter() - started)
-        return measure(trainer._session.mesh, request, statistics.median(seconds))
+        return measure(mesh_of(trainer), request, statistics.median(seconds))
 
 
 def _write(path: Path, hardware: Hardware) -> None:

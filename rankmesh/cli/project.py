@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from cyclopts import App, Parameter
+from cyclopts import Parameter
 from msgspec.structs import replace
 
 from rankmesh.cli import projection_text as text
 from rankmesh.cli.console import plain_console, print_json
 from rankmesh.cli.flags import DataFlags, Json
 from rankmesh.cli.projection_flags import JobOptions, ModelOptions, Question, given, read_question, train_flags
-from rankmesh.cli.whole_numbers import refuse_fractions
 from rankmesh.pipeline.data_options import DataOptions
 from rankmesh.projection.choice import all_schedules, exact, options, schedule_name
 from rankmesh.projection.constants import fitted_constants
@@ -30,7 +29,6 @@ from rankmesh.projection.timeline import draw
 from rankmesh.spec.errors import ConfigError
 from rankmesh.spec.options import real_number, whole_number
 
-project = App(name="project", config=[refuse_fractions])
 _MODES: dict[str, tuple[Recompute, ...]] = {
     "auto": ("none", "full"),
     "never": ("none",),
@@ -50,7 +48,7 @@ class RunOptions:
         pp: Pipeline stages.
         cp: Context-parallel ranks.
         ep: Expert-parallel ranks, carved out of the others.
-        virtual_stages: Stages on each pipeline rank. Default: 1, or 2 for the schedules that need two.
+        virtual_stages: Stages on each pipeline rank. Default: 1; 2 where the schedule needs it; the solver's choice.
         max_tokens: Packed tokens in one micro-batch. Default: the most that fit.
         recompute: What is computed again in the backward pass. `auto` is all, if nothing fits otherwise.
         schedule: Of the pipeline.
@@ -128,8 +126,7 @@ class Views:
     solver_seconds: float | None = None
 
 
-@project.default
-def _project(
+def project(
     runs: str | None = None,
     /,
     *,
@@ -160,10 +157,12 @@ def _project(
 
 
 def _many(path: str, catalog: Catalog) -> list[text.Report]:
-    constants = fitted_constants()
+    constants, runs = fitted_constants(), read_runs(path, catalog)
+    for number, run in enumerate(runs, 1):
+        _warn_of_idle_replicas(f"{path}, run {number}: ", run.setup, run.samples)
     return [
         {"id": run.id} | report(Projector(run.setup, constants).project(run.setup, [run.step]), constants)
-        for run in read_runs(path, catalog)
+        for run in runs
     ]
 
 
@@ -175,13 +174,16 @@ def _one(question: Question, job: JobOptions, how: RunOptions, views: Views) -> 
     solver_seconds = _solver_seconds(setup, views)
     limit = None if how.max_tokens is None else whole_number("--max-tokens", how.max_tokens, 1)
     projector, demand, modes = Projector(setup), question.demand, _MODES[how.recompute]
+    _warn_of_idle_replicas("", setup, demand.samples)
     # As the trainer chooses: the largest micro-batches that fit, without recomputation if any do.
     found = list(options(projector, setup, demand, modes, limit))
     *_, chosen = (one for one in found if one.projection.setup.recompute == found[0].projection.setup.recompute)
     max_tokens, projection = exact(projector, chosen, demand, modes, shrink=limit is None)
     setup, compared = projection.setup, []
     if views.compare or solver_seconds:
-        compared = all_schedules(projector, setup, demand.steps(setup.topology, max_tokens), solver_seconds)
+        keep_stages = setup.schedule == "solver" and how.virtual_stages is not None
+        steps = demand.steps(setup.topology, max_tokens)
+        compared = all_schedules(projector, setup, steps, solver_seconds, keep_stages)
         projection = compared[-1] if setup.schedule == "solver" else projection
     if views.timeline:
         _write_timeline(views.timeline, compared if views.compare else [projection])
@@ -192,6 +194,15 @@ def _one(question: Question, job: JobOptions, how: RunOptions, views: Views) -> 
     if views.compare:
         result["schedules"] = [report(one, projector.constants) | {"bubble_seconds": _bubble(one)} for one in compared]
     return result
+
+
+def _warn_of_idle_replicas(where: str, setup: Setup, samples: int) -> None:
+    if (dp := setup.topology.dp) > samples:
+        print(
+            f"{where}A batch of {samples:,} leaves {dp - samples:,} of the {dp:,} data-parallel replicas idle. "
+            "Use a larger batch, or fewer replicas.",
+            file=sys.stderr,
+        )
 
 
 def _solver_seconds(setup: Setup, views: Views) -> float:

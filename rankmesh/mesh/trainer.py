@@ -8,6 +8,7 @@ import msgspec
 
 from rankmesh.mesh.cluster import check_cluster
 from rankmesh.mesh.layout import STALL_SECONDS
+from rankmesh.mesh.process_mesh import ProcessMesh
 from rankmesh.mesh.session import Session
 from rankmesh.mesh.slot import Slot
 from rankmesh.spec.results import RankInfo
@@ -144,3 +145,8 @@ class Trainer:
 def leaving_hosts(trainer: Trainer) -> list[str]:
     """Those whose workers were told to stop. A loop that saves now and moves on without them loses nothing."""
     return trainer._session.mesh.leaving
+
+
+def mesh_of(trainer: Trainer) -> ProcessMesh:
+    """For commands that are no slot's, such as a profile's. Nothing orders them with pending calls."""
+    return trainer._session.mesh

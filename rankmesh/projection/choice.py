@@ -66,11 +66,17 @@ def fixed_schedules(setup: Setup) -> list[Setup]:
     ]
 
 
-def all_schedules(projector: Projector, setup: Setup, steps: Sequence[Step], solver_seconds: float) -> list[Projection]:
-    """With `solver_seconds`, the last is the solver's. It starts from the fastest of the others that fits."""
+def all_schedules(
+    projector: Projector, setup: Setup, steps: Sequence[Step], solver_seconds: float, keep_stages: bool = False
+) -> list[Projection]:
+    """With `solver_seconds`, the last is the solver's.
+
+    It starts from the fastest of the others that fits; with `keep_stages`, of those with the setup's virtual stages.
+    """
     found = [projector.project(one, steps) for one in fixed_schedules(setup)]
     if solver_seconds:
-        best = min(found, key=lambda one: (not one.fits, one.seconds))
+        starts = [one for one in found if not keep_stages or one.setup.topology == setup.topology]
+        best = min(starts, key=lambda one: (not one.fits, one.seconds))
         found.append(projector.project(best.setup, steps, solver_seconds))
     return found
 

@@ -72,6 +72,7 @@ class Run(msgspec.Struct, frozen=True):
     measured: Any
     setup: Setup
     step: Step
+    samples: int  # of a step
 
 
 def read_runs(path: str, catalog: Catalog) -> list[Run]:
@@ -100,7 +101,7 @@ def parse_run(entry: Any, catalog: Catalog, where: str) -> Run:
         step = fixed_step(run.seq_len, run.global_batch, run.micro_batch, setup.topology.dp)
     except ConfigError as error:
         raise ConfigError(f"{where}: {error}") from None
-    return Run(entry.get("id"), entry.get("measured"), setup, step)
+    return Run(entry.get("id"), entry.get("measured"), setup, step, run.global_batch)
 
 
 def _setup(run: _Run, catalog: Catalog) -> Setup:

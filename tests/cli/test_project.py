@@ -59,6 +59,24 @@ def test_all_schedules_are_compared_and_drawn(ask, tmp_path):
     assert titles == names
 
 
+@pytest.mark.parametrize("stages", [1, 2, 3])
+def test_the_solver_keeps_the_virtual_stages_that_are_given(ask, stages):
+    solver = "--schedule solver --solver-seconds 0.05"
+    result = ask(f"project {LLAMA} --pp 2 --batch-size 3 {solver} --virtual-stages {stages}")
+    assert (result["schedule"], result["topology"]["virtual_stages"]) == ("solver", stages)
+
+
+@pytest.mark.parametrize(("batch", "warning"), [(5, "leaves 3 of the 8 data-parallel replicas idle"), (8, "")])
+def test_idle_replicas_are_warned_of(capsys, tmp_path, batch, warning):
+    model = {"layers": 2, "hidden": 64, "heads": 2, "ffn": 64, "vocab": 64}
+    row = {"gpu": "H100", "gpus": 8, "seq_len": 64, "global_batch": batch, "model": model}
+    (tmp_path / "runs.json").write_text(json.dumps([row]))
+    for question in (f"{LLAMA} --gpus 8 --batch-size {batch}", f"{tmp_path}/runs.json"):
+        assert run(f"project {question} --json".split()) == 0
+        said = capsys.readouterr().err
+        assert warning in said and bool(said) == bool(warning)
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

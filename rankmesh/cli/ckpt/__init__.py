@@ -2,13 +2,10 @@
 
 from cyclopts import App, Parameter
 
-from rankmesh.cli.whole_numbers import refuse_fractions
-
 app = App(
     name="ckpt",
     help="List, inspect, verify, export, copy and prune checkpoints.",
     default_parameter=Parameter(negative=()),
-    config=refuse_fractions,
 )
 
 # Named by import path, so that a command loads only its own dependencies.
