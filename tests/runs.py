@@ -11,7 +11,6 @@ import numpy as np
 
 import rankmesh as rm
 from rankmesh.checkpoint.store import open_store
-from rankmesh.spec.boxes import Box
 from tests.forests import VOCAB
 from tests.hosts import wait_until
 
@@ -84,8 +83,5 @@ def weight_error(ours, theirs):
     """The largest relative L2 distance between two checkpoints' weights."""
     first, second = rm.Checkpoint.open(ours), rm.Checkpoint.open(theirs)
     assert first.step == second.step
-    boxes = [
-        (name, Box.whole(shape)) for name, shape in first.contents.tensors().items() if name.startswith("weights/")
-    ]
-    pairs = zip(first.read(boxes), second.read(boxes), strict=True)
+    pairs = ((first.tensor(name), second.tensor(name)) for name in first.tensors() if name.startswith("weights/"))
     return max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in pairs)

@@ -39,5 +39,5 @@ def test_it_trains_on_every_node_and_saves_when_its_time_is_up(tiny_model, tmp_p
             os.killpg(script.pid, signal.SIGKILL)
             raise
     assert script.returncode == 128 + signal.SIGTERM
-    assert rm.Checkpoint.open(out).contents.topology == rm.Topology(dp=2)
+    assert rm.Topology(**rm.Checkpoint.open(out).describe()["topology"]) == rm.Topology(dp=2)
     assert not list(tmp_path.glob(".rankmesh-certs.*"))

@@ -35,12 +35,12 @@ class Checkpoint:
 
     def __init__(self, url: str, signed: Signed, shards: ShardReader) -> None:
         self.url = url
-        self.contents: Contents = signed.manifest.contents
+        self._contents = self.contents = signed.manifest.contents
         self.signer = signed.signer  # the public key
         self.created = signed.manifest.created  # UTC, in ISO 8601
         self.size_bytes = signed.manifest.size_bytes
         self._signed = signed
-        self._tensors = Tensors(url, self.contents, shards)
+        self._tensors = Tensors(url, self._contents, shards)
 
     @staticmethod
     def open(url: Url) -> "Checkpoint":
@@ -71,8 +71,6 @@ class Checkpoint:
             raise ConfigError("A metric and a mode choose the best checkpoints. Say how many, as in --best 1.")
         rule = Retention(last=keep, best=best, metric="loss" if metric is None else metric, mode=mode)
         pruned = prune(url, rule, dry_run, verify=not quick, idle_hours=idle_hours)
-        if pruned.problem:
-            raise ConfigError(pruned.problem)
         if not (pruned.kept or pruned.cleared):
             raise CheckpointNotFound(f"There is no checkpoint directly in {pruned.url}. Give the folder of one run.")
         return pruned
@@ -92,21 +90,21 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
-        return self.contents.step
+        return self._contents.step
 
     @property
     def extra(self) -> dict[str, Any]:
-        return self.contents.extra
+        return self._contents.extra
 
     def describe(self) -> dict[str, Any]:
         """The settings, the base model and the signer as plain data, as `rankmesh ckpt show --json` prints them."""
-        trainable = trainable_tensors(self.contents.base.shape, self.contents.lora)
+        trainable = trainable_tensors(self._contents.base.shape, self._contents.lora)
         own = {name: getattr(self, name) for name in ("url", "step", "size_bytes", "created", "signer")}
-        return own | msgspec.to_builtins(self.contents) | {"parameters": sum(map(math.prod, trainable.values()))}
+        return own | msgspec.to_builtins(self._contents) | {"parameters": sum(map(math.prod, trainable.values()))}
 
     def tensors(self) -> dict[str, Shape]:
         """The shape of each stored tensor, such as `weights/model.norm.weight`. A layer's experts are one stack."""
-        return self.contents.tensors()
+        return self._contents.tensors()
 
     def tensor(self, name: str) -> np.ndarray:
         """One tensor, whole, in float32. `name` may leave out `weights/`, and may be that of a single expert."""
@@ -154,6 +152,15 @@ class Checkpoint:
         return f"Checkpoint({self.url!r}, step={self.step})"
 
 
+def contents_of(checkpoint: Checkpoint) -> Contents:
+    """This and `shards_of` speak in the engine's private types, so they are no members of the public class."""
+    return checkpoint._contents
+
+
+def shards_of(checkpoint: Checkpoint) -> ShardReader:
+    return checkpoint._tensors.shards
+
+
 def newest(store: Store, found: Sequence[Found], check_headers: bool = False) -> Checkpoint:
     """The checkpoint that a survey of `store` leads to. A bad one is an error, never a reason to take an older one."""
     committed = sorted((one for one in found if one.status != "incomplete"), key=lambda one: one.age_order)
@@ -195,5 +202,6 @@ def _nothing_to_open(store: Store, unfinished: Sequence[Found]) -> CheckpointErr
         return CheckpointError(f"{store.url} holds a PEFT adapter, not a checkpoint. trainer.load() can load it.")
     if model_files.WEIGHTS in entries or model_files.WEIGHTS_INDEX in entries:
         return CheckpointError(f"{store.url} holds a Hugging Face model, not a checkpoint. Give it as the base model.")
-    detail = f" {unfinished[-1].problem}" if unfinished else ""
+    deeper = " For a folder of runs, `rankmesh ckpt ls` lists them." if None in entries.values() else ""
+    detail = f" {unfinished[-1].problem}" if unfinished else deeper
     return CheckpointNotFound(f"There is no committed checkpoint in {store.url}.{detail}")

@@ -63,7 +63,6 @@ class Pruned(msgspec.Struct, frozen=True):
     deleted: list[Verdict]  # checkpoints
     cleared: list[Verdict]  # the files of saves that failed
     freed_bytes: int
-    problem: str | None  # why the rule could not be applied, so that nothing was touched
 
 
 class _Saved(msgspec.Struct, frozen=True):
@@ -96,8 +95,8 @@ def prune(
     run = open_store(run_url)
     found = survey(run)
     reasons, ours = _sort_out(run, found)
-    if retention.best and len(ours) > (retention.last or 1) and (problem := _lacks_metric(run, ours, retention)):
-        return Pruned(run.url, dry_run, [Verdict(one.url, one.step, "untouched") for one in found], [], [], 0, problem)
+    if retention.best and len(ours) > (retention.last or 1):
+        _check_metric(run, ours, retention)
     reasons |= _choose(ours, retention, verify)
     doomed = [one for one in ours if one.url not in reasons]
     if doomed and not dry_run:
@@ -114,7 +113,7 @@ def prune(
     if not dry_run:
         _remove_empty_folders(run, newest_step)
     kept.sort(key=lambda verdict: math.inf if verdict.step is None else verdict.step)
-    return Pruned(run.url, dry_run, kept, deleted, cleared, sum(one.freed_bytes for one in deleted + cleared), None)
+    return Pruned(run.url, dry_run, kept, deleted, cleared, sum(one.freed_bytes for one in deleted + cleared))
 
 
 def _sort_out(run: Store, found: Sequence[Found]) -> tuple[dict[str, str], list[_Saved]]:
@@ -180,13 +179,14 @@ def _problem(saved: _Saved, every_byte: bool) -> str | None:
     return None
 
 
-def _lacks_metric(run: Store, ours: Sequence[_Saved], retention: Retention) -> str | None:
+def _check_metric(run: Store, ours: Sequence[_Saved], retention: Retention) -> None:
     """A misspelled metric must not cost the best checkpoint."""
     names = sorted({name for one in ours for name in one.metrics})
-    if retention.metric in names:
-        return None
-    cure = f"Choose from {', '.join(names)}." if names else "Save with extra={'metrics': {NAME: number}}."
-    return f"No checkpoint in {run.url} has the metric {retention.metric}, so nothing was deleted. {cure}"
+    if retention.metric not in names:
+        cure = f"Choose from {', '.join(names)}." if names else "Save with extra={'metrics': {NAME: number}}."
+        raise ConfigError(
+            f"No checkpoint in {run.url} has the metric {retention.metric}, so nothing was deleted. {cure}"
+        )
 
 
 def _make_durable(store: Store) -> None:

@@ -3,7 +3,7 @@
 from rankmesh.checkpoint.adapter import Adapter, open_adapter
 from rankmesh.checkpoint.catalog import survey
 from rankmesh.checkpoint.model_files import ADAPTER_CONFIG
-from rankmesh.checkpoint.reader import Checkpoint, newest
+from rankmesh.checkpoint.reader import Checkpoint, contents_of, newest
 from rankmesh.checkpoint.store import Url, open_store
 from rankmesh.spec.errors import CheckpointError
 from rankmesh.spec.shape import NOT_IDENTITY, ModelShape
@@ -12,7 +12,7 @@ from rankmesh.spec.shape import NOT_IDENTITY, ModelShape
 def open_source(url: Url, shape: ModelShape) -> Checkpoint | Adapter:
     """A checkpoint, the newest of a run, or a PEFT adapter, for a model of this shape.
 
-    The caller compares a checkpoint's `contents.base.identity` with that of its own weights.
+    The caller compares the identity of a checkpoint's base model with that of its own weights.
     """
     store = open_store(url)
     found = survey(store)
@@ -20,7 +20,7 @@ def open_source(url: Url, shape: ModelShape) -> Checkpoint | Adapter:
     if not found and ADAPTER_CONFIG in store.entries():
         return open_adapter(store, shape)
     checkpoint = newest(store, found, check_headers=True)
-    base = checkpoint.contents.base
+    base = contents_of(checkpoint).base
     for field in shape.__struct_fields__:
         saved, ours = getattr(base.shape, field), getattr(shape, field)
         if saved != ours and field not in NOT_IDENTITY:

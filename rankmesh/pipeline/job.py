@@ -9,7 +9,7 @@ import msgspec
 from rankmesh.checkpoint.destination import MARKER
 from rankmesh.checkpoint.keys import signing_key
 from rankmesh.checkpoint.model_folder import ModelFolder
-from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.checkpoint.reader import Checkpoint, contents_of
 from rankmesh.checkpoint.retention import Retention
 from rankmesh.checkpoint.store import Store, open_store
 from rankmesh.pipeline.data_options import DataOptions
@@ -148,7 +148,7 @@ def prepare(
     dataset = loader.load(data)
     stamp = DataStamp.of(dataset, options)
     if checkpoint and before:
-        changes = model_changes(checkpoint.contents.base, model) + setting_changes(before.settings, settings)
+        changes = model_changes(contents_of(checkpoint).base, model) + setting_changes(before.settings, settings)
         refuse_changes(checkpoint, changes + data_changes(before.data, stamp))
 
     # A row's last sample has the longest history, and so the most to share with other rows.

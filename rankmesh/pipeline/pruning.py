@@ -30,7 +30,5 @@ class Pruner:
             pruned = prune(self._url, retention, verify=verify)
         except Error as error:
             return log.warning("Old checkpoints were not deleted, and the next save tries again: %s", error)
-        if pruned.problem:
-            log.warning("No checkpoint was deleted: %s", pruned.problem)
         for verdict in pruned.deleted:
             self._say(f"Deleted {verdict.url}")

@@ -7,6 +7,7 @@ import numpy as np
 
 from rankmesh.checkpoint.finalize import finalize
 from rankmesh.checkpoint.manifest import BaseModel, Contents
+from rankmesh.checkpoint.reader import Checkpoint, shards_of
 from rankmesh.checkpoint.writer import begin_save, write_shard
 from rankmesh.spec.boxes import Box, Part
 from rankmesh.spec.lora import Lora
@@ -67,7 +68,8 @@ def save(url, contents=None, *, ranks=2, seed=0):
 
 
 def assert_holds(source, values):
-    read = source.read([(name, Box.whole(whole.shape)) for name, whole in values.items()])
+    reader = shards_of(source) if isinstance(source, Checkpoint) else source
+    read = reader.read([(name, Box.whole(whole.shape)) for name, whole in values.items()])
     for got, (name, whole) in zip(read, values.items(), strict=True):
         np.testing.assert_array_equal(got, whole, err_msg=name, strict=True)
 

@@ -16,7 +16,6 @@ from safetensors.numpy import load_file
 
 from rankmesh import Checkpoint, CheckpointError
 from rankmesh.checkpoint import keys
-from rankmesh.spec.boxes import Box
 from tests.checkpoint.saves import assert_holds, files_in, make_contents, save
 
 FIXTURE = Path(__file__).parent / "version-1"
@@ -70,14 +69,14 @@ def test_a_version_1_checkpoint_still_opens(monkeypatch):
     monkeypatch.setenv("RANKMESH_TRUSTED_KEYS", (FIXTURE / "public-key").read_text())
     checkpoint = Checkpoint.open(FIXTURE / "step-000003")
     checkpoint.verify()
-    assert (checkpoint.step, checkpoint.extra, checkpoint.contents.updates) == (3, {"cursor": 96}, 2)
+    assert (checkpoint.step, checkpoint.extra, checkpoint.describe()["updates"]) == (3, {"cursor": 96}, 2)
     expected = {
         f"{group}/model.layers.0.self_attn.q_proj.lora_{factor}.weight": np.arange(16, dtype="f4").reshape(shape)
         + shift
         for group, shift in [("weights", 0), ("exp_avg", 100), ("exp_avg_sq", 200)]
         for factor, shape in [("A", (2, 8)), ("B", (8, 2))]
     }
-    assert checkpoint.contents.tensors().keys() == expected.keys()
+    assert checkpoint.tensors().keys() == expected.keys()
     assert_holds(checkpoint, expected)
     np.testing.assert_equal(read_as_documented(FIXTURE / "step-000003"), expected)
 
@@ -172,9 +171,8 @@ def test_no_signed_value_in_any_place_gives_another_error_than_ours(folder):
         sign_again(folder, **{rng.choice(["change_manifest", "change_tensor"]): spoil})
         with suppress(CheckpointError):
             checkpoint = Checkpoint.open(folder)
-            requests = [(name, Box.whole(shape)) for name, shape in checkpoint.contents.tensors().items()]
-            for (name, _), values in zip(requests, checkpoint.read(requests), strict=True):
-                assert (values.ravel() % 100).tolist() == list(range(16)), name
+            for name in checkpoint.tensors():
+                assert (checkpoint.tensor(name).ravel() % 100).tolist() == list(range(16)), name
             checkpoint.verify()
         for path, data in original.items():
             path.write_bytes(data)

@@ -9,6 +9,7 @@ from rankmesh.checkpoint import index, shard_reader, tiles
 from rankmesh.checkpoint.finalize import finalize
 from rankmesh.checkpoint.local_store import LocalStore
 from rankmesh.checkpoint.manifest import decode_manifest
+from rankmesh.checkpoint.reader import contents_of, shards_of
 from rankmesh.checkpoint.source import open_source
 from rankmesh.spec.boxes import Box, Part
 from tests.checkpoint.saves import (
@@ -32,12 +33,12 @@ def test_any_split_reads_what_any_other_split_wrote(url, seed, monkeypatch):
     contents = make_contents(lora=None, updates=seed % 2, vocab=700, hidden=190, intermediate=333)
     values = save(url, contents, ranks=1 + 2 * seed, seed=seed)
     checkpoint = Checkpoint.open(url)
-    assert checkpoint.contents == contents
+    assert contents_of(checkpoint) == contents
     rng = np.random.default_rng(100 + seed)
     requests = [(name, box) for name, whole in values.items() for box in random_partition(rng, whole.shape)]
     requests += [requests[0], ("weights/model.norm.weight", Box((5,), (0,)))]
     rng.shuffle(requests)
-    for (name, box), got in zip(requests, checkpoint.read(requests), strict=True):
+    for (name, box), got in zip(requests, shards_of(checkpoint).read(requests), strict=True):
         np.testing.assert_array_equal(got, values[name][box.slices], strict=True)
         assert got.flags.writeable
     checkpoint.verify()
@@ -58,12 +59,12 @@ def test_a_reader_of_rows_or_of_columns_fetches_little_more_than_it_needs(tmp_pa
     name = "weights/model.embed_tokens.weight"
     for box in (Box((0, 256), (2048, 256)), Box((683, 0), (683, 1024))):
         calls.clear()
-        [got] = checkpoint.read([(name, box)])
+        [got] = shards_of(checkpoint).read([(name, box)])
         np.testing.assert_array_equal(got, values[name][box.slices])
         assert got.nbytes <= sum(calls) <= 1.25 * got.nbytes
     calls.clear()
     monkeypatch.setattr(shard_reader, "_BATCH_BYTES", 1 << 20)
-    first = next(checkpoint.read([(name, Box((row, 0), (256, 1024))) for row in range(0, 2048, 256)]))
+    first = next(shards_of(checkpoint).read([(name, Box((row, 0), (256, 1024))) for row in range(0, 2048, 256)]))
     assert calls == [first.nbytes]
 
 
@@ -79,9 +80,9 @@ def test_requests_for_what_is_not_there_are_refused(url):
     save(url, make_contents(lora=None, updates=0))
     checkpoint = Checkpoint.open(url)
     with pytest.raises(CheckpointError, match="no tensor called exp_avg/"):
-        next(checkpoint.read([("exp_avg/model.norm.weight", Box((0,), (8,)))]))
+        next(shards_of(checkpoint).read([("exp_avg/model.norm.weight", Box((0,), (8,)))]))
     with pytest.raises(CheckpointError, match=r"has shape \[8\]"):
-        next(checkpoint.read([("weights/model.norm.weight", Box((0,), (10**15,)))]))
+        next(shards_of(checkpoint).read([("weights/model.norm.weight", Box((0,), (10**15,)))]))
 
 
 def damage(rng, path, others):

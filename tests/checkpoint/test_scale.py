@@ -7,6 +7,7 @@ import pstats
 from benchmarks.finalize import contents_for, simulate
 from rankmesh import Checkpoint
 from rankmesh.checkpoint.finalize import finalize
+from rankmesh.checkpoint.reader import contents_of
 
 
 def test_finalizing_grows_no_faster_than_the_ranks(tmp_path):
@@ -17,6 +18,6 @@ def test_finalizing_grows_no_faster_than_the_ranks(tmp_path):
         with cProfile.Profile() as profile:
             finalize(attempt, contents, list(map(pickle.loads, messages)))
         calls[ranks] = pstats.Stats(profile).total_calls
-        assert Checkpoint.open(attempt.url).contents == contents
+        assert contents_of(Checkpoint.open(attempt.url)) == contents
         assert (tmp_path / str(ranks) / "manifest.json").stat().st_size < 4096
     assert 2 < calls[1024] / calls[256] <= 4.2

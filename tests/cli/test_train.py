@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rankmesh as rm
 from rankmesh.cli.main import run
-from rankmesh.spec.boxes import Box
 from tests.pipeline.chat_models import CHATML, save_chat_model
 from tests.pipeline.test_files import table
 
@@ -67,8 +66,7 @@ def metrics(out):
 
 def tensors(url):
     checkpoint = rm.Checkpoint.open(url)
-    shapes = checkpoint.contents.tensors()
-    return dict(zip(shapes, checkpoint.read([(name, Box.whole(shape)) for name, shape in shapes.items()]), strict=True))
+    return {name: checkpoint.tensor(name) for name in checkpoint.tensors()}
 
 
 def assert_same_run(out, reference, steps):
@@ -177,7 +175,7 @@ def test_an_earlier_checkpoint_resumes_on_two_ranks_within_rounding(command, ref
     shutil.copytree(reference / "step-000020", tmp_path / "step-000020")
     shutil.copy(reference / "metrics.jsonl", tmp_path)
     assert run(command(tmp_path, steps=40, dp=2)) == 0
-    assert rm.Checkpoint.open(tmp_path).contents.topology == rm.Topology(dp=2)
+    assert rm.Topology(**rm.Checkpoint.open(tmp_path).describe()["topology"]) == rm.Topology(dp=2)
     assert [row["step"] for row in metrics(tmp_path)] == list(range(1, 41))
     ours, theirs = tensors(tmp_path), tensors(reference / "step-000040")
     for name in (name for name in theirs if name.startswith("weights/")):

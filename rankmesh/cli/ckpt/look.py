@@ -10,12 +10,14 @@ from cyclopts import Parameter
 from rankmesh.checkpoint.diff import Diff
 from rankmesh.checkpoint.reader import Checkpoint
 from rankmesh.checkpoint.store import open_store
+from rankmesh.checkpoint.urls import resolve_url
 from rankmesh.cli.ckpt import text
 from rankmesh.spec.errors import CheckpointError, CheckpointNotFound
 
 _MOST_PROBLEMS = 10
 _MOST_TENSORS = 20
 _VALUE_WIDTH = 48
+_SUMMARY = ("url", "step", "size_bytes", "created", "signer")
 
 
 def ls(url: str, /, *, depth: int | None = None, json: bool = False) -> None:
@@ -113,13 +115,15 @@ def verify(url: str, /, *, every: Annotated[bool, Parameter(name="--all")] = Fal
 
 
 def _verified(url: str) -> dict[str, Any]:
+    """It has the same keys whatever is wrong. Those of a checkpoint that cannot be opened are None."""
+    report: dict[str, Any] = dict.fromkeys(_SUMMARY) | {"url": resolve_url(url)}
     try:
         checkpoint = Checkpoint.open(url)
+        report |= {name: getattr(checkpoint, name) for name in _SUMMARY}
         checkpoint.verify()
     except CheckpointError as error:
-        return {"url": url, "ok": False, "problem": str(error)}
-    summary = {name: getattr(checkpoint, name) for name in ("url", "step", "size_bytes", "created", "signer")}
-    return summary | {"ok": True, "problem": None}
+        return report | {"ok": False, "problem": str(error)}
+    return report | {"ok": True, "problem": None}
 
 
 def diff(before: str, after: str, /, *, values: bool = False, json: bool = False) -> None:

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from rankmesh.checkpoint.copy import Copied
-from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.checkpoint.reader import Checkpoint, contents_of
 from rankmesh.checkpoint.retention import IDLE_HOURS
 from rankmesh.cli.ckpt import text
 from rankmesh.spec.errors import CheckpointError
@@ -27,7 +27,7 @@ def export(url: str, dest: str, /, *, merge: bool = False, model: str | None = N
     """
     checkpoint = Checkpoint.open(url)
     written = checkpoint.export(dest, merge=merge, model=model)
-    kind = "adapter" if checkpoint.contents.lora and not merge else "model"
+    kind = "adapter" if contents_of(checkpoint).lora and not merge else "model"
     if json:
         text.print_json({"source": checkpoint.url, "url": written, "step": checkpoint.step, "kind": kind})
     else:

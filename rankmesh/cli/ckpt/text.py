@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
-from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.checkpoint.reader import Checkpoint, contents_of
 from rankmesh.checkpoint.tensors import Piece, Statistics
 
 
 def facts(checkpoint: Checkpoint) -> list[tuple[str, str]]:
-    contents = checkpoint.contents
+    contents = contents_of(checkpoint)
     base, lora = contents.base, contents.lora
     kind = f"LoRA of rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}" if lora else "every weight"
     return [

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.checkpoint.reader import Checkpoint, contents_of
 from rankmesh.cli.ckpt.text import printable
 
 _PLACES = ("--out", "--resume-from")
@@ -18,7 +18,7 @@ class Ways(msgspec.Struct, frozen=True):
 
 
 def ways(checkpoint: Checkpoint, is_newest: bool) -> Ways:
-    base = checkpoint.contents.base
+    base = contents_of(checkpoint).base
     revision = f", revision={base.revision!r}" if base.revision else ""
     python = (
         "import rankmesh as rm\n\n"
