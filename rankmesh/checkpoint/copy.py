@@ -23,7 +23,6 @@ Outcome = Literal["copied", "already there", "repaired", "skipped"]
 
 _FILES_AT_ONCE = 4
 _BLOCK_BYTES = 32 << 20
-_METRICS = "metrics.jsonl"
 
 
 class Copied(msgspec.Struct, frozen=True):
@@ -91,7 +90,7 @@ def copy_run(source: Store, found: Sequence[Found], target: Store) -> Iterator[C
         if there is not None and open_store(one.url).read(layout.MANIFEST, MAX_MANIFEST_BYTES) not in (None, there):
             raise CheckpointError(f"{folder.url} holds another checkpoint, so nothing was copied. Give a new folder.")
     if metrics is not None:
-        target.write(_METRICS, metrics)
+        target.write(layout.METRICS, metrics)
     for one, folder in zip(newest_first, folders, strict=True):
         problem = one.problem
         try:
@@ -107,12 +106,12 @@ def copy_run(source: Store, found: Sequence[Found], target: Store) -> Iterator[C
 
 def _newer_metrics(source: Store, target: Store) -> bytes | None:
     """Only an earlier state of the same file is replaced: one that starts alike, and is no longer."""
-    new, old = source.read(_METRICS), target.read(_METRICS)
+    new, old = source.read(layout.METRICS), target.read(layout.METRICS)
     if new is None or new == old:
         return None
     if old and (old.partition(b"\n")[0] != new.partition(b"\n")[0] or old.count(b"\n") > new.count(b"\n")):
         raise CheckpointError(
-            f"{target.child(_METRICS).url} is of another run, or has more steps, so nothing was copied. "
+            f"{target.child(layout.METRICS).url} is of another run, or has more steps, so nothing was copied. "
             "Give a new folder, or delete that file to have it replaced."
         )
     return new

@@ -4,6 +4,7 @@ import re
 
 MANIFEST = "manifest.json"
 SHARDS = "shards"
+METRICS = "metrics.jsonl"  # in a run's folder, beside its checkpoints
 
 ATTEMPT = "[0-9a-f]{32}"  # the pattern of a folder in SHARDS
 

@@ -9,8 +9,10 @@ from typing import Any, cast
 import torch
 
 from rankmesh.checkpoint.manifest import BaseModel, checked_extra
+from rankmesh.checkpoint.store import Store, check_store
 from rankmesh.mesh.calls import Call
 from rankmesh.mesh.cluster import Cluster
+from rankmesh.mesh.hosts import survey
 from rankmesh.mesh.slot import Slot
 from rankmesh.mesh.trainer import Trainer
 from rankmesh.spec.errors import ConfigError, MeshError
@@ -34,11 +36,23 @@ class Borrowed:
     def cluster(self) -> Cluster:
         return self.trainer._session.cluster
 
-    def check_ready(self) -> None:
+    def check_ready(self, out: Store) -> None:
         self.slot._driver.policy(None)
-        self.slot._calls.drain()
+        self.drain()
         if self.slot._driver.record.has_gradients:
             raise ConfigError(f"{self.slot.name!r} has pending gradients. Call optim_step() or zero_grad() first.")
+        check_store(out.url)
+        if hosts := self.cluster.hosts:
+            survey.check_store_on(hosts, out)
+
+    def drain(self) -> None:
+        """Afterwards no save is under way."""
+        self.slot._calls.drain()
+
+    def close_soon(self) -> None:
+        """It waits for no pending step, and leaves no unread failure. Ranks that have failed hold nothing."""
+        if job := self.slot._driver.close():
+            self.slot._calls.submit(partial(_unless_gone, job))
 
     def reload(self, url: str | None) -> None:
         """Make the caller's object stand for that checkpoint or, without one, for the new ranks' base model."""
@@ -48,8 +62,9 @@ class Borrowed:
         new = self.trainer.load(url, name, trainable=self.is_trainable) if url else self.trainer.base
         self.slot._driver, self.slot._rewind = new._driver, None
 
-    def restart(self, topology: Topology, hosts: list[str] | None, max_tokens: int | None) -> None:
-        self.trainer._options["max_tokens"] = max_tokens
+    def restart(self, topology: Topology, hosts: list[str] | None, **keywords: Any) -> None:
+        """`keywords` are those of `Trainer`, which keeps them."""
+        self.trainer._options |= keywords
         self.trainer.restart(topology, hosts)
 
     @contextmanager
@@ -66,9 +81,8 @@ class Borrowed:
         before = calls.wait(partial(mesh.call, _use_threads, threads))[0]
         try:
             yield
-        finally:
-            with suppress(MeshError):
-                calls.wait(partial(mesh.call, _use_threads, before))
+        finally:  # without waiting, as an interrupted step may still run
+            calls.submit(partial(_unless_gone, partial(mesh.call, _use_threads, before)))
 
     def hold_save(self, url: str) -> HeldSave:
         """Copy the state in its turn. It is written when the result is called, with the `extra` known by then."""
@@ -80,6 +94,11 @@ class Borrowed:
             return calls.submit_save(copied.result)
 
         return commit
+
+
+def _unless_gone(job: Callable[[], object]) -> None:
+    with suppress(MeshError):
+        job()
 
 
 def _use_threads(engine: object, threads: int) -> int:

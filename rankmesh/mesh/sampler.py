@@ -1,13 +1,15 @@
 """The built-in sampler's process: a supervised mesh of one rank, which ends with its controller."""
 
 import os
+from functools import partial
 
 import torch
 
 from rankmesh.mesh.layout import Layout
 from rankmesh.mesh.process_mesh import ProcessMesh
-from rankmesh.sampling.batching import BatchingSampler
-from rankmesh.sampling.protocol import Served
+from rankmesh.sampling.batching import BatchingService
+from rankmesh.sampling.folder import checked_parent
+from rankmesh.sampling.protocol import Sampler, Served
 from rankmesh.spec.options import whole_number
 from rankmesh.trainer_rank import machine
 from rankmesh.trainer_rank.generation.generator import Generator, GeneratorSettings
@@ -15,7 +17,7 @@ from rankmesh.trainer_rank.generation.serving import MAX_SEQUENCES
 from rankmesh.trainer_rank.settings import usable_gpus
 
 
-class LocalSampler(BatchingSampler):
+class LocalSampler(Sampler):
     """Samples in a process of its own on the controller's machine, with the whole model on one device.
 
     device: "cpu" or a GPU's number. Beside a trainer on GPUs, by default one that it leaves free, or else its last.
@@ -35,14 +37,14 @@ class LocalSampler(BatchingSampler):
         self._gpus = None if device is None else usable_gpus(device if isinstance(device, str) else [device])
         self._threads = max(machine.cores() // 2, 1) if threads is None else whole_number("threads", threads, 1)
         self._max_sequences = whole_number("max_sequences", max_sequences, 1)
-        self.folder = None if folder is None else os.path.expanduser(folder)
+        self._folder = checked_parent(folder)
 
-    def cores_taken(self, model: Served) -> int:
+    def _cores_taken(self, model: Served) -> int:
         return self._threads if self._gpu(model) is None else 0
 
-    def _launch(self, model: Served) -> ProcessMesh:
+    def _start(self, model: Served) -> BatchingService:
         settings = GeneratorSettings(model, self._max_sequences, self._threads)
-        return ProcessMesh(Layout.here(1), [self._gpu(model)], Generator, [settings])
+        return BatchingService(partial(ProcessMesh, Layout.here(1), [self._gpu(model)], Generator, [settings]))
 
     def _gpu(self, model: Served) -> int | None:
         gpus = self._gpus

@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
+from rankmesh.checkpoint.layout import METRICS
 from rankmesh.checkpoint.store import Store
 from rankmesh.spec.errors import CheckpointError
 
 log = logging.getLogger(__name__)
 
-METRICS = "metrics.jsonl"
 Metrics = dict[str, Any]
 
 

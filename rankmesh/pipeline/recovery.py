@@ -11,8 +11,10 @@ from rankmesh.mesh.cluster import Cluster
 from rankmesh.mesh.hosts.lookout import Lookout
 from rankmesh.mesh.process_mesh import described
 from rankmesh.pipeline.dataset import count
+from rankmesh.pipeline.metrics import Metrics
 from rankmesh.pipeline.restart_options import RestartOptions
 from rankmesh.pipeline.stop import StopRequest
+from rankmesh.pipeline.wording import COMMAND, Wording
 from rankmesh.spec.errors import CheckpointError, HostError, MeshError, MeshOutOfMemory
 from rankmesh.spec.fit import nearest_within
 from rankmesh.spec.topology import Topology
@@ -33,14 +35,18 @@ class Plan(msgspec.Struct, frozen=True):
         keywords = {"hosts": self.hosts, "topology": self.topology, "max_tokens": self.max_tokens}
         return keywords | ({"recompute": "always"} if self.must_recompute else {})
 
-    def __str__(self) -> str:
-        budget = f" and --max-tokens {self.max_tokens}" if self.max_tokens else ""
-        budget += " --recompute always" * self.must_recompute
+    def described(self, wording: Wording) -> str:
+        budget = f" and {wording.setting('max_tokens', self.max_tokens)}" if self.max_tokens else ""
+        budget += f" {wording.setting('recompute', 'always')}" * self.must_recompute
         return f"on {', '.join(self.hosts) if self.hosts else 'this machine'} with {self.topology}{budget}"
 
 
 class Recovery:
-    """`cluster` is the one that the user asked for, and `least_tokens` the length of the run's longest sample."""
+    """`cluster` is the one that the user asked for, and `least_tokens` the length of the run's longest sample.
+
+    A loop tells it of each step and save, and asks `after_fault` or `after_move` for the next ranks. Those return None
+    if the run is asked to stop meanwhile. Whoever then trains again must `defer` the stop request.
+    """
 
     def __init__(
         self,
@@ -50,10 +56,11 @@ class Recovery:
         least_tokens: int,
         stop: StopRequest,
         say: Callable[[str], None],
+        wording: Wording = COMMAND,
     ) -> None:
-        self._store = store
+        self._store, self._wording, self.restarts = store, wording, 0
         self._cluster, self._options, self._stop, self._say = cluster, options, stop, say
-        self.least_tokens, self._max_tokens = least_tokens, cluster.settings.max_tokens
+        self._least_tokens, self._max_tokens = least_tokens, cluster.settings.max_tokens
         # A CPU host keeps to its share, which is all that is known to fit in its memory.
         most = max(share.ranks for share in cluster.layout.shares)
         self._room = {host: gpus or most for host, gpus in cluster.gpus.items()}
@@ -62,6 +69,9 @@ class Recovery:
         self._blamed: list[str | None] = []  # for each fault since the last new checkpoint
         self._wait_seconds = _WAIT_SECONDS if options.wait_for_hosts is None else options.wait_for_hosts
         self._saved_step, self._must_recompute = -1, False
+        self._unsaved: dict[int, float] = {}  # each step's seconds
+        self._packed_tokens = 0
+        self._interrupted: float | None = None
         self.plan = self._plan_for(list(self._room))
 
     def close(self) -> None:
@@ -72,10 +82,59 @@ class Recovery:
         hosts = self._usable()
         return bool(hosts) and self._plan_for(hosts).topology.ranks > self.plan.topology.ranks
 
-    def drop(self, hosts: list[str]) -> None:
-        self._lookout.miss(hosts)
+    def stepped(self, row: Metrics) -> None:
+        if self._interrupted:
+            self._say(f"Training again after {time.monotonic() - self._interrupted:.1f} s.")
+            self._interrupted = None
+        self._unsaved[row["step"]], self._packed_tokens = row["seconds"], row["packed_tokens"]
 
-    def await_store(self) -> None:
+    def saved(self, step: int) -> None:
+        self._unsaved = {later: seconds for later, seconds in self._unsaved.items() if later > step}
+
+    def has_room_for(self, tokens: int) -> bool:
+        """For samples that are not known beforehand. If not, a fault has lowered the budget, and a move raises it."""
+        self._least_tokens, asked = max(self._least_tokens, tokens), self._cluster.settings.max_tokens
+        if self._max_tokens and self._max_tokens < tokens <= (asked or tokens):
+            self._max_tokens = tokens
+            return False
+        return True
+
+    def after_fault(self, error: MeshError, catch_up: Callable[[], int | None]) -> Plan | None:
+        """`catch_up` asks the store for the newest checkpoint's step. It returns None if no work is left."""
+        self._interrupt()
+        self._say(described(error))
+        self._await_store()
+        if (step := catch_up()) is None:
+            return None
+        self.record(error, step, self._packed_tokens)
+        self.saved(step)
+        lost, loss = self._unsaved, "No finished step is lost."
+        if lost:
+            loss = f"Lost: {count(len(lost), 'step')} up to step {max(lost)}, {sum(lost.values()):.1f} s."
+        return self._next_plan("Restarting", step, loss)
+
+    def after_move(self, leaving: list[str], step: int) -> Plan | None:
+        """Once `step` is saved."""
+        self._interrupt()
+        self._lookout.miss(leaving)
+        if leaving or self.can_grow():
+            self._say(f"{', '.join(leaving)} is leaving." if leaving else "A host is back.")
+        return self._next_plan("Continuing", step, "Nothing is lost.")
+
+    def _interrupt(self) -> None:
+        self._interrupted = self._interrupted or time.monotonic()
+        again = f"The same {self._wording.rerun} again resumes from the last checkpoint."
+        self._stop.undefer(f"Stopped during a restart. {again}")
+
+    def _next_plan(self, verb: str, step: int, loss: str) -> Plan | None:
+        self._unsaved = {}
+        if plan := self.replan():
+            self.restarts += 1
+            origin = f"step {step}" if step else "the beginning"
+            self._say(f"{verb} {plan.described(self._wording)}, from {origin}. {loss}")
+        return plan
+
+    def _await_store(self) -> None:
         """What took the hosts may have cut the controller off from its store too. It waits as long as for them."""
         deadline = time.monotonic() + self._wait_seconds
         while time.monotonic() < deadline and not self._stop.signal:
@@ -96,7 +155,7 @@ class Recovery:
             why = (
                 f"{restarts} in a row reached no new checkpoint"
                 if self._options.max_restarts
-                else "--max-restarts is 0"
+                else f"{self._wording.option('max_restarts')} is 0"
             )
             raise self._giving_up(f"{why}. The last fault was:\n{described(error)}")
         if isinstance(error, MeshOutOfMemory):
@@ -104,9 +163,9 @@ class Recovery:
         elif error._kind == "out of memory":
             self._shrink(self._max_tokens or packed_tokens, None)
         elif isinstance(error, HostError):
-            self.drop(error.hosts)
+            self._lookout.miss(error.hosts)
         elif error.host in self._room and error._kind in ("lost", "cut"):
-            self.drop([error.host])
+            self._lookout.miss([error.host])
         elif error.host in self._room and self._blamed[-_STRIKES:] == [error.host] * _STRIKES and self._usable()[1:]:
             self._say(f"{error.host} is left out from now on, after {_STRIKES} faults in a row.")
             self._barred.add(error.host)
@@ -140,14 +199,14 @@ class Recovery:
 
     def _shrink(self, too_many: int, certain: MeshError | None) -> None:
         """The kernel's killer may have had another cause, so only a failed allocation can end the run here."""
-        if too_many > self.least_tokens:
-            self._max_tokens = max(too_many // 2, self.least_tokens)
+        if too_many > self._least_tokens:
+            self._max_tokens = max(too_many // 2, self._least_tokens)
         elif too_many and self._cluster.settings.recompute is None and not self._must_recompute:
             self._must_recompute = True
         elif certain:
-            cure = "Use more --cp, or a lower --max-length with --truncate."
+            cure = self._wording.shorten
             raise self._giving_up(f"the longest sample alone does not fit in memory. {cure}\n{described(certain)}")
 
     def _giving_up(self, why: str) -> MeshError:
         where = f"resumes from step {self._saved_step}" if self._saved_step > 0 else "starts afresh"
-        return MeshError(f"Giving up: {why}\nOnce that is mended, the same command {where}.")
+        return MeshError(f"Giving up: {why}\nOnce that is mended, the same {self._wording.rerun} {where}.")

@@ -1,6 +1,5 @@
 """A supervised run from its first ranks to its last, however many sets of them it takes."""
 
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any, Protocol
@@ -9,9 +8,7 @@ from blake3 import blake3
 
 from rankmesh.checkpoint.store import open_store
 from rankmesh.mesh.cluster import Cluster
-from rankmesh.mesh.process_mesh import described
 from rankmesh.mesh.trainer import Trainer, leaving_hosts
-from rankmesh.pipeline.dataset import count
 from rankmesh.pipeline.exports import record_export
 from rankmesh.pipeline.job import Job
 from rankmesh.pipeline.metrics import Metrics, copy_history
@@ -45,10 +42,7 @@ class SupervisedRun:
         self.job, self.restarts, self.exported = job, 0, False
         self._cluster, self._start, self._options, self._stop = cluster, start, options, stop
         self._display, self.say = display, display.say
-        self._unsaved: list[Metrics] = []
-        self._packed_tokens = 0
         self._tried: Plan | None = None  # on which the longest sample is known to fit
-        self._interrupted: float | None = None
 
     def run(self, export: bool) -> None:
         job, outputs = self.job, self.job.outputs
@@ -66,6 +60,7 @@ class SupervisedRun:
                 self._pruner.prune(verify=True)
             while plan:
                 plan = self._attempt(plan, export)
+            self.restarts = recovery.restarts
 
     def _attempt(self, plan: Plan, export: bool) -> Plan | None:
         """Returns the next plan, if work is left."""
@@ -74,21 +69,17 @@ class SupervisedRun:
                 self._work(plan, export)
                 leaving = leaving_hosts(self._trainer)
         except MeshError as error:
-            self._interrupted = self._interrupted or time.monotonic()
-            self.say(described(error))
-            self._recovery.await_store()
-            self.job = self.job.caught_up()
-            if self.job.done >= self.job.last_step and not export:
-                self._pruner.prune(verify=True)
-                return None
-            self._recovery.record(error, self.job.done, self._packed_tokens)
-            return self._next_plan("Restarting", self._loss())
+            return self._recovery.after_fault(error, lambda: self._catch_up(export))
         if self._stop.signal or self.job.done >= self.job.last_step:
             return None
-        self._interrupted = time.monotonic()
-        self._recovery.drop(leaving)
-        self.say(f"{', '.join(leaving)} is leaving." if leaving else "A host is back.")
-        return self._next_plan("Continuing", "Nothing is lost.")
+        return self._recovery.after_move(leaving, self.job.done)
+
+    def _catch_up(self, export: bool) -> int | None:
+        self.job = self.job.caught_up()
+        if self.job.done >= self.job.last_step and not export:
+            self._pruner.prune(verify=True)
+            return None
+        return self.job.done
 
     def _work(self, plan: Plan, export: bool) -> None:
         slot = open_slot(self._trainer, self.job)
@@ -104,35 +95,16 @@ class SupervisedRun:
             self.exported = True
             record_export(job.out, job.resumes.url, open_store(job.outputs.export))
 
-    def _next_plan(self, verb: str, loss: str) -> Plan | None:
-        self._unsaved.clear()
-        self._stop.undefer("Stopped during a restart. The same command again resumes from the last checkpoint.")
-        if plan := self._recovery.replan():
-            self.restarts += 1
-            origin = f"step {self.job.done}" if self.job.done else "the beginning"
-            self.say(f"{verb} {plan}, from {origin}. {loss}")
-        return plan
-
-    def _loss(self) -> str:
-        if not (lost := [row for row in self._unsaved if row["step"] > self.job.done]):
-            return "No finished step is lost."
-        return (
-            f"Lost: {count(len(lost), 'step')} up to step {lost[-1]['step']}, {sum(r['seconds'] for r in lost):.1f} s."
-        )
-
     # What the loop tells and asks:
 
     def step(self, row: Metrics) -> None:
-        if self._interrupted:
-            self.say(f"Training again after {time.monotonic() - self._interrupted:.1f} s.")
-            self._interrupted = None
-        self._tried, self._packed_tokens = self._recovery.plan, row["packed_tokens"]
-        self._unsaved.append({"step": row["step"], "seconds": row["seconds"]})
+        self._tried = self._recovery.plan
+        self._recovery.stepped(row)
         self._display.step(row)
         self._trackers.step(row)
 
     def saved(self, url: str, step: int) -> None:
-        self._unsaved = [row for row in self._unsaved if row["step"] > step]
+        self._recovery.saved(step)
         self.say(f"Saved {url}")
         self._pruner.prune()
 

@@ -7,18 +7,21 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, Self
 
+from rankmesh.mesh.signals import ECHO_SECONDS
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_ECHO_SECONDS = 0.25  # launchers such as `timeout` pass on a signal that their whole group got, so it arrives twice
 
 
 class StopRequest:
     """In its `with` block, a signal ends the process at once; after `defer()`, the first only sets `signal`.
 
     Ending at once is safe at any moment: the ranks end with their controller, and a save counts only when complete.
+    A library has no right to end its caller's process, so with `raising` the signal becomes an exception instead.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, raising: bool = False) -> None:
         self.signal: int | None = None
+        self._raising = raising
         self._deferred, self._farewell = False, "Stopped before training began."
         self._when = 0.0
         self._before: dict[int, Any] = {}
@@ -45,9 +48,16 @@ class StopRequest:
         if self._deferred and self.signal is None:
             self.signal, self._when = number, time.monotonic()
             _say("Stopping: finishing the steps under way, then saving. Interrupt again to exit without saving.")
-        elif time.monotonic() - self._when > _ECHO_SECONDS:
+        elif time.monotonic() - self._when > ECHO_SECONDS:
             _say("Stopped without saving." if self._deferred else self._farewell, leaving=True)
-            os._exit(128 + number)
+            if not self._raising:
+                os._exit(128 + number)
+            self.signal, self._when = number, time.monotonic()
+            raise as_exception(number)
+
+
+def as_exception(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
 def _say(text: str, leaving: bool = False) -> None:

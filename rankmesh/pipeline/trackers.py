@@ -6,31 +6,39 @@ from collections.abc import Mapping
 from typing import Any
 
 from rankmesh.pipeline.metrics import Metrics
+from rankmesh.pipeline.wording import COMMAND, Wording
 from rankmesh.spec.errors import ConfigError
 
 log = logging.getLogger("rankmesh")
 
 
-def check_trackers(tensorboard: str | None, wandb: str | None) -> None:
+def check_trackers(tensorboard: str | None, wandb: str | None, wording: Wording = COMMAND) -> None:
     for extra, given, module in (("tensorboard", tensorboard, "tensorboardX"), ("wandb", wandb, "wandb")):
-        if given is not None and not given.strip():
-            raise ConfigError(f"--{extra} needs a name.")
+        if given is not None and not (isinstance(given, str) and given.strip()):
+            raise ConfigError(f"{wording.option(extra)} needs a name.")
         if given is not None and importlib.util.find_spec(module) is None:
-            raise ConfigError(f"--{extra} needs an extra: pip install 'rankmesh[{extra}]'")
+            raise ConfigError(f"{wording.option(extra)} needs an extra: pip install 'rankmesh[{extra}]'")
     if tensorboard and "://" in tensorboard:
-        raise ConfigError(f"--tensorboard must be a folder on this machine, not {tensorboard}.")
+        raise ConfigError(f"{wording.option('tensorboard')} must be a folder on this machine, not {tensorboard}.")
 
 
 class Trackers:
     """Each gets every step once, however often a restart repeats it. One that fails later is dropped with a warning."""
 
     def __init__(
-        self, tensorboard: str | None, wandb: str | None, done: int, run_id: str, name: str, config: Mapping[str, Any]
+        self,
+        tensorboard: str | None,
+        wandb: str | None,
+        done: int,
+        run_id: str,
+        name: str,
+        config: Mapping[str, Any],
+        wording: Wording = COMMAND,
     ) -> None:
         self._sent, self._open = done, dict[str, Any]()
         for flag, target, make in (
-            ("--tensorboard", tensorboard, lambda: _TensorBoard(tensorboard, done)),
-            ("--wandb", wandb, lambda: _WandB(wandb, run_id, name, config)),
+            (wording.option("tensorboard"), tensorboard, lambda: _TensorBoard(tensorboard, done)),
+            (wording.option("wandb"), wandb, lambda: _WandB(wandb, run_id, name, config)),
         ):
             try:
                 self._open |= {flag: make()} if target else {}

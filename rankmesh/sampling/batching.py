@@ -3,14 +3,13 @@
 import itertools
 import logging
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from operator import methodcaller
 from typing import Any, Protocol
 
-from rankmesh.sampling.protocol import Generated, Request, SamplerError, Served, settle
+from rankmesh.sampling.protocol import Generated, Request, SamplerError, settle
 from rankmesh.spec.errors import ConfigError, MeshError
 
 log = logging.getLogger("rankmesh")
@@ -27,25 +26,19 @@ class Link(Protocol):
     def close(self) -> None: ...
 
 
-class BatchingSampler(ABC):
+class BatchingService:
     """No command runs while nothing is asked, so an idle generator is never taken for a hung one."""
 
-    folder: str | None = None
-    _open = False
-
-    @abstractmethod
-    def _launch(self, model: Served) -> Link: ...
-
-    def start(self, model: Served) -> None:
-        if self._open:
-            raise ConfigError("This sampler serves another policy. Close that one, or make another sampler.")
-        self._model, self._link = model, self._launch(model)
+    def __init__(self, launch: Callable[[], Link]) -> None:
+        try:
+            self._launch, self._link = launch, launch()
+        except MeshError as error:
+            raise SamplerError(f"The sampler could not start. {_told(error)}") from None
         self._changed, self._relinking = threading.Condition(), threading.RLock()
         self._waiting: dict[int, tuple[Request, Future[list[Generated]]]] = {}
         self._paths: dict[str, str] = {}
         self._numbers, self._restarts = itertools.count(), 0
         self._failure: BaseException | None = None
-        self._open = True
         self._thread = threading.Thread(target=self._serve, name="rankmesh-sampler", daemon=True)
         self._thread.start()
 
@@ -74,12 +67,10 @@ class BatchingSampler(ABC):
         return future
 
     def close(self) -> None:
-        if self._open:
-            self._fail(ConfigError("The policy is closed."))
-            with self._relinking:
-                self._link.close()
-            self._thread.join()
-            self._open = False
+        self._fail(ConfigError("The policy is closed."))
+        with self._relinking:
+            self._link.close()
+        self._thread.join()
 
     def _serve(self) -> None:
         sent: set[int] = set()
@@ -121,14 +112,13 @@ class BatchingSampler(ABC):
                 link.close()
                 if self._failure:
                     raise self._failure
-                what = str(error).replace("The process of rank 0", "Its process").partition("Call trainer.restart")[0]
                 if (restarts := self._restarts) >= _MOST_RESTARTS:
-                    self._fail(SamplerError(f"The sampler failed again after {restarts} restarts. {what}".strip()))
+                    self._fail(SamplerError(f"The sampler failed again after {restarts} restarts. {_told(error)}"))
                     continue
                 self._restarts += 1
-                log.warning("Restarting the sampler. %s", what.strip())
+                log.warning("Restarting the sampler. %s", _told(error))
                 try:
-                    link = self._launch(self._model)
+                    link = self._launch()
                     for name, path in self._paths.items():
                         link.call_beside(methodcaller("load", name, path))
                     self._link = link
@@ -145,3 +135,8 @@ class BatchingSampler(ABC):
             self._changed.notify()
         for _, future in waiting.values():
             settle(future, self._failure)
+
+
+def _told(error: MeshError) -> str:
+    """Without the words that are about a trainer's ranks."""
+    return str(error).replace("The process of rank 0", "Its process").partition("Call trainer.restart")[0].strip()

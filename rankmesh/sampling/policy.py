@@ -64,7 +64,7 @@ class Policy:
                 await asyncio.wrap_future(version.loaded)
             version.loaded.result()
             request = Request(version.name, tokens, *settings)
-            generated = await asyncio.wrap_future(self._publisher.sampler.generate(request))
+            generated = await asyncio.wrap_future(self._publisher.service.generate(request))
         finally:
             self._publisher.release(version)
         return [self._completion(one, request, version) for one in generated]
@@ -124,8 +124,8 @@ class Policy:
         return Completion(
             self._text.decode(generated, request),
             list(request.prompt),
-            generated.tokens,
-            generated.logprobs,
+            list(generated.tokens),
+            list(generated.logprobs),
             generated.finish_reason,
             version.number,
             request.temperature or 1.0,

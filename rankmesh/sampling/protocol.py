@@ -1,20 +1,21 @@
 """What a sampler is asked, and what it answers. It knows token ids and named weights, and nothing of training."""
 
+from abc import ABC, abstractmethod
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Literal, Protocol, TypeVar, runtime_checkable
+from typing import Literal, Protocol, TypeVar
 
 import msgspec
 
 from rankmesh.checkpoint.model_folder import ModelFolder
-from rankmesh.spec.errors import Error
+from rankmesh.spec.errors import StepError
 
 T = TypeVar("T")
 FinishReason = Literal["stop", "length"]
 
 
-class SamplerError(Error):
-    """A sampler cannot go on. Unlike after a MeshError, restarting the trainer would not help."""
+class SamplerError(StepError):
+    """A sampler cannot go on, whatever it is asked. The ranks are fine, so users know it as a StepError."""
 
 
 class Served(msgspec.Struct, frozen=True):
@@ -45,13 +46,8 @@ class Generated(msgspec.Struct, frozen=True):
     finish_reason: FinishReason
 
 
-@runtime_checkable
-class Sampler(Protocol):
-    """It serves one policy at a time, from `start` to `close`. `generate` is called while `load` and `unload` run."""
-
-    folder: str | None  # below which versions are written; None for the temporary folder
-
-    def start(self, model: Served) -> None: ...
+class Service(Protocol):
+    """A sampler at work for one policy. `generate` is called while `load` and `unload` run."""
 
     def load(self, name: str, path: str) -> None:
         """Returns once requests may name it. The folder stays until after `unload`."""
@@ -62,6 +58,19 @@ class Sampler(Protocol):
         """Returns at once. The caller may cancel the future."""
 
     def close(self) -> None: ...
+
+
+class Sampler(ABC):
+    """What users pass around. It only holds settings, so one can serve any number of policies."""
+
+    _folder: str | None = None  # below which versions are written; None for the temporary folder
+
+    @abstractmethod
+    def _start(self, model: Served) -> Service: ...
+
+    def _cores_taken(self, model: Served) -> int:
+        """Of this machine, by a process of its own."""
+        return 0
 
 
 def settle(future: Future[T], outcome: T | BaseException) -> None:

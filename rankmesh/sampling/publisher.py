@@ -5,7 +5,6 @@ import logging
 import os
 import queue
 import shutil
-import tempfile
 import threading
 import uuid
 from collections.abc import Callable
@@ -13,8 +12,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from rankmesh.sampling.protocol import Sampler, Served, settle
-from rankmesh.spec.errors import ConfigError
+from rankmesh.sampling.folder import VersionFolder
+from rankmesh.sampling.protocol import Sampler, SamplerError, Served, settle
+from rankmesh.spec.errors import CheckpointError, ConfigError
 
 log = logging.getLogger("rankmesh")
 Write = Callable[[str], object]  # puts a copy of the weights in this folder
@@ -32,17 +32,17 @@ class Publisher:
     """Writes and loads versions on a thread of its own, in order, and removes each once nobody holds it."""
 
     def __init__(self, sampler: Sampler, model: Served) -> None:
-        self.sampler, self.model = sampler, model
+        self.model, self.cores_taken = model, sampler._cores_taken(model)
         self._lock, self._closed = threading.Lock(), False
         self._current: Version | None = None
         self._in_sampler: set[str] = set()
         self._names = map(f"rankmesh-{uuid.uuid4().hex[:12]}-{{}}".format, itertools.count())
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._folder = _make_folder(sampler.folder)
+        self._folder = VersionFolder(sampler._folder)
         try:
-            sampler.start(model)
+            self.service = sampler._start(model)
         except BaseException:
-            os.rmdir(self._folder)
+            self._folder.remove()
             raise
         self._thread = threading.Thread(target=self._work, name="rankmesh-publish", daemon=True)
         self._thread.start()
@@ -82,8 +82,8 @@ class Publisher:
             for name in list(self._in_sampler):
                 self._remove(name)
         finally:
-            self.sampler.close()
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self.service.close()
+            self._folder.remove()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -99,9 +99,7 @@ class Publisher:
             if version.name and copy:
                 write = copy.result()
                 self._check_open()
-                write(path := os.path.join(self._folder, version.name))
-                self.sampler.load(version.name, path)
-                self._in_sampler.add(version.name)
+                self._hand_over(version.name, write)
         except BaseException as error:
             self.release(version)
             return settle(version.loaded, error)
@@ -111,23 +109,19 @@ class Publisher:
             self.release(before)
         settle(version.loaded, None)
 
+    def _hand_over(self, name: str, write: Write) -> None:
+        try:
+            write(path := os.path.join(self._folder.path, name))
+            self.service.load(name, path)
+        except (CheckpointError, OSError) as error:  # which must not be taken for a failure of the checkpoints' store
+            raise SamplerError(f"The weights did not reach the sampler. Has its `folder` room? {error}") from None
+        self._in_sampler.add(name)
+
     def _remove(self, name: str) -> None:
         try:
             if name in self._in_sampler:
                 self._in_sampler.remove(name)
-                self.sampler.unload(name)
+                self.service.unload(name)
         except Exception as error:
             log.warning("The sampler may still hold the old version %s: %s", name, error)
-        shutil.rmtree(os.path.join(self._folder, name), ignore_errors=True)
-
-
-def _make_folder(parent: str | None) -> str:
-    try:
-        if parent:
-            os.makedirs(parent, exist_ok=True)
-        folder = tempfile.mkdtemp(prefix="policy-", dir=parent)
-        if parent:  # a server may run as another user, so the parent alone decides who can read
-            os.chmod(folder, 0o755)
-    except OSError as error:
-        raise ConfigError(f"The policy's versions cannot be written in {error.filename}: {error.strerror}.") from None
-    return os.path.abspath(folder)
+        shutil.rmtree(os.path.join(self._folder.path, name), ignore_errors=True)

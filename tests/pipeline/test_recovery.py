@@ -9,7 +9,9 @@ from rankmesh.checkpoint.model_folder import open_model
 from rankmesh.mesh.hosts.lookout import Lookout
 from rankmesh.pipeline.recovery import Plan, Recovery
 from rankmesh.pipeline.restart_options import RestartOptions
-from rankmesh.spec.errors import HostError, MeshOutOfMemory
+from rankmesh.pipeline.stop import StopRequest
+from rankmesh.pipeline.wording import COMMAND, PROGRAM
+from rankmesh.spec.errors import CheckpointError, HostError, MeshOutOfMemory
 from rankmesh.spec.fit import misfit, nearest_within, topologies
 
 
@@ -17,11 +19,11 @@ from rankmesh.spec.fit import misfit, nearest_within, topologies
 def recovery(tiny_model, monkeypatch):
     monkeypatch.setattr(Lookout, "_look_out", lambda self: None)
 
-    def make(topology=Topology(dp=3, tp=2), hosts="abc", **options):  # noqa: B008
+    def make(topology=Topology(dp=3, tp=2), hosts="abc", store=None, wording=COMMAND, **options):  # noqa: B008
         settings = SimpleNamespace(folder=open_model(tiny_model()), topology=topology, max_tokens=None, recompute=None)
         layout, gpus = SimpleNamespace(shares=[SimpleNamespace(ranks=2)]), dict.fromkeys(hosts, 0)
         cluster = SimpleNamespace(settings=settings, layout=layout, gpus=gpus, least_gpus=gpus)
-        return Recovery(cluster, None, RestartOptions(**options), 100, SimpleNamespace(signal=None), print)
+        return Recovery(cluster, store, RestartOptions(**options), 100, StopRequest(), print, wording)
 
     return make
 
@@ -68,6 +70,29 @@ def test_running_out_of_memory_halves_the_budget_down_to_the_longest_sample(reco
     assert after(run, MeshOutOfMemory("", 100)).keywords()["recompute"] == "always"
     with pytest.raises(MeshError, match=r"longest sample alone does not fit.*--cp"):
         after(run, MeshOutOfMemory("", 100))
+
+
+def test_a_fault_is_told_before_the_store_is_awaited_and_asked(recovery, monkeypatch, capsys):
+    outages = [CheckpointError("It is away.")]
+
+    def entries():
+        if outages:
+            raise outages.pop()
+
+    monkeypatch.setattr("rankmesh.pipeline.recovery._STORE_POLL_SECONDS", 0)
+    run = recovery(hosts="", store=SimpleNamespace(entries=entries), wording=PROGRAM, max_restarts=1)
+    for step in (1, 2, 3):
+        run.stepped({"step": step, "seconds": 1.5, "packed_tokens": 700})
+    run.after_fault(fault("out of memory", "here"), lambda: print("asked") or 1)
+    assert capsys.readouterr().out.splitlines() == [
+        "here out of memory",
+        "Waiting for the store. It is away.",
+        "asked",
+        f"Restarting on this machine with {Topology(3, 2)} and max_tokens=350, from step 1. "
+        "Lost: 2 steps up to step 3, 3.0 s.",
+    ]
+    with pytest.raises(MeshError, match="the same program resumes from step 1"):
+        run.after_fault(fault("died", "here"), lambda: 1)
 
 
 def test_the_nearest_topology_always_fits_and_gives_up_replicas_first(tiny_model):

@@ -1,6 +1,8 @@
 """The built-in sampler's numbers, against transformers and against the trainer."""
 
 import asyncio
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 import rankmesh as rm
+from rankmesh.sampling.folder import VersionFolder
 from rankmesh.trainer_rank.generation import generator
 from rankmesh.trainer_rank.generation.drawing import draw
 from tests.pipeline.chat_models import save_chat_model
@@ -119,6 +122,31 @@ def test_stop_strings_and_tokens_end_a_completion(policy):
 def test_a_bad_request_is_refused(policy, prompt, options, words):
     with pytest.raises((rm.ConfigError, rm.DataError), match=words):
         policy.sample_sync(prompt, **options)
+
+
+def test_a_request_that_cannot_be_drawn_costs_no_other(policy):
+    async def ask():
+        requests = [policy.sample("hello", max_tokens=9, temperature=value, seed=0) for value in (1, 1e-60, 1)]
+        return await asyncio.gather(*requests, return_exceptions=True)
+
+    first, failed, last = asyncio.run(ask())
+    assert isinstance(failed, rm.StepError) and first[0].tokens == last[0].tokens
+
+
+def test_the_folder_of_a_killed_owner_is_cleared_and_no_other(tmp_path):
+    program = "import os, sys; from rankmesh.sampling.folder import *; VersionFolder(sys.argv[1]), os._exit(0)"
+    living, stranger = VersionFolder(str(tmp_path)), tmp_path / "policy-notes"
+    stranger.mkdir()
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+        assert len(list(tmp_path.iterdir())) == 3
+    remote = tmp_path / "policy-remote"
+    remote.mkdir()
+    (remote / "rankmesh.lock").write_text("another-host")
+    later = VersionFolder(str(tmp_path))
+    assert set(map(str, tmp_path.iterdir())) == {living.path, later.path, str(stranger), str(remote)}
+    living.remove()
+    later.remove()
 
 
 def test_tokens_are_drawn_in_proportion_and_top_p_cuts_the_tail():

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,7 +18,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, body):
         if status != 200:
-            body = {"error": {"message": body, "code": status}}
+            body = {"error": body if status == 401 else {"message": body, "code": status}}
         self.send_response(status)
         self.end_headers()
         self.wfile.write(body.encode() if isinstance(body, str) else json.dumps(body).encode())
@@ -25,10 +26,14 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.headers["Authorization"] != "Bearer key":
             return self.answer(401, "Unauthorized")
-        self.answer(200, {"data": [{"id": "base", "parent": None}]})
+        self.answer(200, {"data": [{"id": "base", "parent": None, "max_model_len": 300}]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if body.get("prompt") == [98]:  # it would take for ever, but is dropped when its client hangs up
+            self.server.arrived.set()
+            self.rfile.read()
+            return self.server.dropped.set()
         self.answer(*getattr(self, self.path.removeprefix("/v1/"))(self.server, body))
 
     def load_lora_adapter(self, server, body):
@@ -54,16 +59,21 @@ class Handler(BaseHTTPRequestHandler):
             return 404, f"The model `{body['model']}` does not exist."
         if body["n"] > 1 and not body["temperature"]:
             return 400, "n must be 1 when using greedy sampling"
-        logprob = 0.0 if server.processed and body["top_k"] == 1 else -0.5
+        if len(body["prompt"]) + body["max_tokens"] > 300:
+            return 400, "This model's maximum context length is 300 tokens."
+        logprob = 12.0 if server.mode.endswith("logits") else -0.5
+        if server.mode == "processed_logprobs" and body["top_k"] == 1:
+            logprob = math.log(1 / 2) if body["prompt"] == [0] else 0.0  # top-k keeps tokens that tie
         choice = {"text": "", "finish_reason": "stop", "logprobs": {"token_logprobs": [logprob] * 2}}
-        return 200, {"choices": [choice | {"token_ids": [7, 2] if body.get("return_token_ids") else None}] * body["n"]}
+        tokens = [[(body["seed"] + index) % 97, 2] for index in range(body["n"])]
+        return 200, {"choices": [choice | {"token_ids": one if body["return_token_ids"] else None} for one in tokens]}
 
 
 @pytest.fixture
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        vars(server).update(adapters={}, asked=[], busy=0, processed=False)
-        server.arrived, server.go_on = threading.Event(), threading.Event()
+        vars(server).update(adapters={}, asked=[], busy=0, mode="raw_logprobs")
+        server.arrived, server.go_on, server.dropped = (threading.Event() for _ in range(3))
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -92,7 +102,7 @@ def test_a_request_in_flight_keeps_its_version_and_old_ones_are_removed(server, 
         assert len(server.adapters) == 2
         server.go_on.set()
         assert (await slow)[0].version == new.version - 1
-        assert (new.tokens, new.logprobs, new.finish_reason) == ([7, 2], [-0.5, -0.5], "stop")
+        assert (new.tokens[1:], new.logprobs, new.finish_reason) == ([2], [-0.5, -0.5], "stop")
         train(slot)
         await policy.sample([5])
         assert old not in server.adapters and not list(tmp_path.glob(f"*/{old}"))
@@ -111,19 +121,49 @@ def test_a_server_that_is_busy_or_was_restarted_loses_nothing(server, slot):
         assert list(server.adapters) == [server.asked[-1]["model"]]
 
 
+def test_a_cancelled_request_is_withdrawn(server, slot):
+    async def story(policy):
+        endless = asyncio.create_task(policy.sample([98]))
+        await asyncio.to_thread(server.arrived.wait)
+        endless.cancel()
+        assert await asyncio.to_thread(server.dropped.wait, 60)
+
+    with slot.policy(rm.VllmSampler(server.url, api_key="key")) as policy:
+        asyncio.run(story(policy))
+
+
+def test_one_sampler_serves_two_policies_with_their_own_seeds_and_the_servers_context(server, slot):
+    sampler = rm.VllmSampler(server.url, api_key="key")
+    with slot.policy(sampler) as first, slot.policy(sampler) as second:
+        zero, again, one = (
+            {made.tokens[0] for made in policy.sample_sync([5] * 290, n=4, seed=seed)}
+            for policy, seed in [(first, 0), (second, 0), (second, 1)]
+        )
+        assert zero == again and not zero & one
+        assert server.asked[-1]["max_tokens"] == 10
+        with pytest.raises(rm.DataError, match="max-model-len"):
+            first.sample_sync([5] * 300)
+
+
 @pytest.mark.parametrize(
-    ("processed", "fine", "refused"), [(False, "top_p", "temperature"), (True, "temperature", "top_p")]
+    ("mode", "fine", "refused"),
+    [("raw_logprobs", "top_p", "temperature"), ("processed_logprobs", "temperature", "top_p")],
 )
-def test_log_probabilities_of_another_distribution_are_refused(server, slot, processed, fine, refused):
-    server.processed = processed
+def test_log_probabilities_of_another_distribution_are_refused(server, slot, mode, fine, refused):
+    server.mode = mode
     with slot.policy(rm.VllmSampler(server.url, api_key="key")) as policy:
         policy.sample_sync([5], **{fine: 0.5})
         assert server.asked[-1][fine] == 0.5
         with pytest.raises(rm.ConfigError, match=f"Set {refused}=1"):
             policy.sample_sync([5], **{refused: 0.5})
+        with pytest.raises(rm.ConfigError, match="temperature"):
+            policy.sample_sync([5], temperature=0.001)
 
 
-def test_a_wrong_key_or_address_is_told_at_the_start(server, slot):
+def test_a_wrong_key_address_or_mode_is_told_at_the_start(server, slot):
+    server.mode = "raw_logits"
+    with pytest.raises(rm.ConfigError, match="logits in place of"):
+        slot.policy(rm.VllmSampler(server.url, api_key="key"))
     with pytest.raises(rm.ConfigError, match="401: Unauthorized"):
         slot.policy(rm.VllmSampler(server.url))
     with pytest.raises(rm.ConfigError, match="http://"):

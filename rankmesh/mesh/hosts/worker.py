@@ -24,13 +24,13 @@ from rankmesh.mesh.hosts.protocol import (
     versions,
 )
 from rankmesh.mesh.hosts.threads import in_thread
+from rankmesh.mesh.signals import ECHO_SECONDS
 from rankmesh.mesh.supervision.reports import TICK_SECONDS
 from rankmesh.spec.errors import ConfigError, Error
 from rankmesh.trainer_rank import machine
 
 _IDLE_SECONDS = 3600.0  # between a controller's questions, while another host downloads the model
 _HANDSHAKE_SECONDS = 20.0
-_ECHO_SECONDS = 0.25  # launchers pass on a signal that their whole group got, so it arrives twice
 
 
 def busy_with(holder: str) -> str:
@@ -87,7 +87,7 @@ class Worker:
         if self._signalled is None:
             self._signalled = now
             self._stop.set()
-        elif self._lease and now - self._signalled > _ECHO_SECONDS:
+        elif self._lease and now - self._signalled > ECHO_SECONDS:
             self._lease.end("this worker is stopping")
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -1,10 +1,12 @@
 import threading
 from concurrent.futures import Future
+from functools import partial
 from statistics import fmean
 
 from rankmesh.pipeline.rl.failures import Failures
 from rankmesh.pipeline.rl.options import Options
 from rankmesh.pipeline.rl.rollouts import Group, Rollouts
+from rankmesh.pipeline.rl.update import own_means
 from rankmesh.sampling.publisher import Publisher, Version
 
 _AT_ONCE = 16
@@ -28,7 +30,9 @@ class Evaluation:
         failed = len(self._scenarios) - len(self._groups)
         if failed > len(self._groups):
             return {"eval_failed": failed}
-        return {"eval_reward": fmean(one for group in self._groups for one in group.rewards), "eval_failed": failed}
+        finished = [trajectory for group in self._groups for trajectory in group.trajectories]
+        reward = fmean(trajectory.reward for trajectory in finished)
+        return {"eval_reward": reward, "eval_failed": failed, **own_means("eval_rollout", finished)}
 
     def cancel(self) -> None:
         with self._lock:
@@ -44,8 +48,8 @@ class Evaluation:
             while not self.done.is_set() and self._started < len(self._scenarios) and len(self._running) < at_once:
                 index, self._started = self._started, self._started + 1
                 rollout, seed = options.eval_rollout or options.rollout, f"evaluation {options.seed} {index}"
-                self._running.add(outcome := self._rollouts.start(rollout, self._scenarios, index, seed, self._version))
-                outcome.add_done_callback(lambda outcome, index=index: self._finished(index, outcome))  # type: ignore[misc]
+                finished = partial(self._finished, index)
+                self._running.add(self._rollouts.start(rollout, self._scenarios, index, seed, finished, self._version))
             if not self._running:
                 self._finish()
 

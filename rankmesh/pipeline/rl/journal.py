@@ -22,7 +22,7 @@ class Journal:
         self._out, self._text, self._display, self._trackers = out, text, display, trackers
         self.metrics = MetricsFile(out, step)
         self._early: defaultdict[int, Metrics] = defaultdict(dict)
-        self._tracked = len(self.metrics.rows)
+        self._tracked = 0  # a fault may have come while rows were held back; the trackers skip those that they have
 
     def step(self, row: Metrics) -> None:
         self.metrics.add(row | self._early.pop(row["step"], {}))

@@ -11,9 +11,9 @@ from rankmesh.checkpoint.layout import step_folder
 from rankmesh.checkpoint.store import Store
 from rankmesh.mesh.borrowed import Borrowed, HeldSave
 from rankmesh.mesh.serving import copy_weights
-from rankmesh.mesh.slot import Slot
 from rankmesh.mesh.trainer import leaving_hosts
 from rankmesh.pipeline.metrics import Metrics
+from rankmesh.pipeline.recovery import Recovery
 from rankmesh.pipeline.rl.evaluation import Evaluation
 from rankmesh.pipeline.rl.journal import Journal
 from rankmesh.pipeline.rl.options import Options
@@ -24,9 +24,10 @@ from rankmesh.pipeline.rl.update import batch_metrics, group_samples, result_met
 from rankmesh.pipeline.stop import StopRequest
 from rankmesh.sampling.publisher import Publisher, Version
 from rankmesh.spec.errors import CheckpointError, MeshError, StepError
-from rankmesh.spec.results import CheckpointInfo
+from rankmesh.spec.results import CheckpointInfo, StepResult
+from rankmesh.spec.sample import Sample
 
-Ending = Literal["finished", "solved", "hopeless", "interrupted", "moving"]
+Outcome = Literal["finished", "solved", "hopeless", "interrupted", "moving"]
 _POLL_SECONDS = 0.1
 _SKIPS_IN_A_ROW = 3  # skipped steps leave the weights alone, so after this many it is not the batch's fault
 
@@ -38,13 +39,13 @@ class Stage:
     options: Options
     out: Store
     policy: Borrowed
-    reference: Slot | None
+    reference: Borrowed | None
     publisher: Publisher
     rollouts: Rollouts
     stop: StopRequest
+    recovery: Recovery
     say: Callable[[str], None]
     saved: Callable[[CheckpointInfo], None]
-    may_move: Callable[[], bool]
 
 
 class Loop:
@@ -60,13 +61,13 @@ class Loop:
         self._held: Callable[[Metrics], None] | None = None  # the save that waits for the evaluation
         self._is_sound, self._may_move = True, False
         self._waited = self._eval_waited = 0.0
-        self.packed_tokens = self.longest = 0
+        self._engine_metrics: set[str] = set()
 
     @property
     def _step(self) -> int:
         return self._slot.step - self._first_step
 
-    def run(self) -> Ending:
+    def run(self) -> Outcome:
         """Returns or raises once the last step is saved, unless the ranks, the store or that step itself failed."""
         try:
             ending = self._train()
@@ -88,9 +89,10 @@ class Loop:
                 self._stage.publisher.release(self._version)
         return "interrupted" if self._stage.stop.signal else ending
 
-    def _train(self) -> Ending:
+    def _train(self) -> Outcome:
         options, stage = self._options, self._stage
         self._publish().loaded.result()
+        stage.stop.defer()
         if self._step == 0 and options.eval_scenarios is not None:
             self._evaluate()
         self._began = time.monotonic()
@@ -115,23 +117,27 @@ class Loop:
         step = self._step + 1
         row = {"step": step} | batch_metrics(batch, slot.step)
         samples, adam = group_samples(batch.groups, options.advantages), options.adam_at(step)
-        self.longest = max(self.longest, *(len(sample.tokens) for sample in samples))
+        if not self._stage.recovery.has_room_for(max(len(sample.tokens) for sample in samples)):
+            self._may_move = True
+            return
         if self._stage.reference:
-            samples, row["kl"] = with_kl(samples, self._stage.reference.forward(samples).result(), options.kl)
+            samples, row["kl"] = self._with_kl(samples, self._stage.reference)
         trained = slot.forward_backward(samples, options.loss, loss_options=options.loss_options)
         if trained.exception() and not isinstance(trained.exception(), MeshError):
             slot.zero_grad().result()  # so that the steps before it can be saved
-        result = trained.result()
+        result, self._is_sound = trained.result(), False  # an update that fails may be half done
         update = slot.optim_step(adam, grad_scale=1 / result.scored_tokens)
         self._publish()
-        row |= result_metrics(samples, result)
+        row |= result_metrics(samples, result) | self._loss_metrics(samples[0], result)
         row |= {"lr": adam.lr, "grad_norm": update.result().grad_norm, "skipped": update.result().skipped}
         now = time.monotonic()
         row |= {"seconds": now - self._began, "train_seconds": now - began}
         row |= {"train_wait_seconds": self._waited, "eval_wait_seconds": self._eval_waited}
-        self._began, self._waited, self._eval_waited, self.packed_tokens = now, 0.0, 0.0, result.packed_tokens
+        self._began, self._waited, self._eval_waited = now, 0.0, 0.0
+        self._supply.trained()
+        self._stage.recovery.stepped(row)
         self._journal.step(row)
-        self._probe = samples[0]
+        self._probe, self._is_sound = samples[0], True
         if all(one.get("skipped") for one in self._journal.metrics.rows[-_SKIPS_IN_A_ROW:]) and step >= _SKIPS_IN_A_ROW:
             self._diverged(f"the gradient was not finite for {_SKIPS_IN_A_ROW} steps in a row")
         is_due = step % options.save_every == 0
@@ -141,7 +147,22 @@ class Loop:
             self._evaluate()
         elif is_due:
             self._hold_save()({})
-        self._may_move = is_due and step < options.steps and self._stage.may_move()
+        self._may_move = is_due and step < options.steps and self._stage.recovery.can_grow()
+
+    def _with_kl(self, samples: list[Sample], reference: Borrowed) -> tuple[list[Sample], float]:
+        try:
+            return with_kl(samples, reference.slot.forward(samples).result(), self._options.kl)
+        except MeshError as error:
+            if reference.trainer is self._stage.policy.trainer:
+                raise
+            raise StepError(f"The reference's trainer has failed, so the run has stopped. {error}") from None
+
+    def _loss_metrics(self, sample: Sample, result: StepResult) -> Metrics:
+        """A loss function's own numbers, which are those that a named loss does not have."""
+        if not callable(self._options.loss):
+            return {}
+        self._engine_metrics = self._engine_metrics or set(self._slot.evaluate([sample]).result().metrics)
+        return {f"loss/{name}": value for name, value in result.metrics.items() if name not in self._engine_metrics}
 
     def _publish(self) -> Version:
         publisher, before = self._stage.publisher, self._version
@@ -206,6 +227,7 @@ class Loop:
 
     def _diverged(self, reason: str) -> None:
         self._is_sound = False
+        self._journal.metrics.sync()
         raise StepError(f"The run has diverged at step {self._step}, which is not saved: {reason}. Lower the lr.")
 
     def _collect(self, wait: bool = False) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 from rankmesh.checkpoint.retention import Retention
 from rankmesh.pipeline.restart_options import RestartOptions
 from rankmesh.pipeline.trackers import check_trackers
+from rankmesh.pipeline.wording import PROGRAM
+from rankmesh.sampling.protocol import Sampler
 from rankmesh.spec.adam import Adam
 from rankmesh.spec.errors import ConfigError
 from rankmesh.spec.losses import CustomLoss, checked_loss
@@ -14,7 +16,7 @@ Rollout = Callable[[Any, Any], Any]
 Advantages = Callable[[list[float]], Sequence[float]]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Options:
     """`PipelineTrainer`'s arguments, which it describes."""
 
@@ -28,6 +30,7 @@ class Options:
     loss_options: Mapping[str, float] | None
     kl: float
     advantages: Advantages | None
+    sampler: Sampler | None
     seed: int
     max_rollouts: int | None
     rollout_timeout: float
@@ -48,14 +51,18 @@ class Options:
                 raise ConfigError(f"{name} must be a function, not {value!r:.80}.")
         _check_scenarios("scenarios", self.scenarios)
         for name in ("steps", "groups_per_step", "save_every"):
-            whole_number(name, getattr(self, name), 1)
+            setattr(self, name, whole_number(name, getattr(self, name), 1))
         for name in ("max_staleness", "seed", "keep_best", "max_restarts"):
-            whole_number(name, getattr(self, name), 0)
+            setattr(self, name, whole_number(name, getattr(self, name), 0))
         for name in ("max_rollouts", "patience", "eval_every", "keep"):
             if getattr(self, name) is not None:
-                whole_number(name, getattr(self, name), 1)
-        real_number("kl", self.kl, at_least=0)
-        real_number("rollout_timeout", self.rollout_timeout, above=0)
+                setattr(self, name, whole_number(name, getattr(self, name), 1))
+        self.kl = real_number("kl", self.kl, at_least=0)
+        self.rollout_timeout = real_number("rollout_timeout", self.rollout_timeout, above=0)
+        if not isinstance(self.sampler, Sampler | None):
+            raise ConfigError(
+                f"sampler must be an rm.LocalSampler() or an rm.VllmSampler(...), not {self.sampler!r:.80}."
+            )
         checked_loss(self.loss, self.loss_options)
         if self.loss == "cross_entropy":
             raise ConfigError("cross_entropy ignores rewards. Use 'ppo', 'cispo', 'importance_sampling' or a function.")
@@ -64,7 +71,9 @@ class Options:
             _check_scenarios("eval_scenarios", self.eval_scenarios)
         elif unused := [name for name in ("eval_rollout", "eval_every") if getattr(self, name)]:
             raise ConfigError(f"{unused[0]} needs eval_scenarios.")
-        check_trackers(self.tensorboard, self.wandb)
+        elif self.keep_best > 1:
+            raise ConfigError("keep_best goes by the evaluation's reward, so it needs eval_scenarios.")
+        check_trackers(self.tensorboard, self.wandb, PROGRAM)
 
     def adam_at(self, step: int) -> Adam:
         adam = self.adam(step) if callable(self.adam) else self.adam

@@ -1,15 +1,16 @@
 """Where a run starts or resumes from, at first and after each fault."""
 
 import logging
+from contextlib import suppress
 
 from rankmesh.checkpoint.layout import MANIFEST
-from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.checkpoint.reader import Checkpoint, contents_of
 from rankmesh.checkpoint.store import Store, open_store
 from rankmesh.mesh.borrowed import Borrowed
 from rankmesh.mesh.slot import Slot
 from rankmesh.pipeline.rl.options import Options
-from rankmesh.pipeline.rl.state import RunState
-from rankmesh.spec.errors import CheckpointNotFound, ConfigError
+from rankmesh.pipeline.rl.state import ORIGIN, RunState
+from rankmesh.spec.errors import CheckpointError, CheckpointNotFound, ConfigError
 
 log = logging.getLogger("rankmesh")
 
@@ -22,15 +23,14 @@ class Origin:
 
     def __init__(self, out: Store, options: Options, policy: Borrowed, reference: Slot | None) -> None:
         self._out, self._options, self._policy = out, options, policy
-        self._start, self._kept_reference = out.child("origin/start"), out.child("origin/reference")
+        self._start, self._kept_reference = out.child(f"{ORIGIN}/start"), out.child(f"{ORIGIN}/reference")
         self._given = None if reference is None else Borrowed(reference)
         self._own: Borrowed | None = None
         self._shares_ranks = self._given is not None and self._given.trainer is policy.trainer
 
     @property
-    def reference(self) -> Slot | None:
-        held = self._given or self._own
-        return held.slot if held else None
+    def reference(self) -> Borrowed | None:
+        return self._given or self._own
 
     def newest(self) -> Checkpoint | None:
         try:
@@ -53,6 +53,8 @@ class Origin:
         slot, options = self._policy.slot, self._options
         if checkpoint:
             self._refuse_changes(checkpoint, state := RunState.of(checkpoint))
+            if options.kl and not self._given:
+                self._require_start(state)
             if state.scenarios != len(options.scenarios):
                 log.warning("There are %d scenarios, not %d as before.", len(options.scenarios), state.scenarios)
             self._policy.reload(checkpoint.url)
@@ -81,10 +83,20 @@ class Origin:
 
     def close(self) -> None:
         if self._own:
-            self._own.slot.close().exception()
+            self._own.close_soon()
+
+    def _require_start(self, state: RunState) -> None:
+        """CheckpointNotFound must not escape: it says that a run may start afresh."""
+        with suppress(CheckpointNotFound):
+            if RunState.of(Checkpoint.open(self._start.url)).run_id == state.run_id:
+                return
+        raise CheckpointError(
+            f"The KL term needs this run's first weights, which are not in {self._start.url}. If the run was copied, "
+            "copy its origin/start there too. Otherwise name a slot as `reference`."
+        )
 
     def _refuse_changes(self, checkpoint: Checkpoint, state: RunState) -> None:
-        saved, options = checkpoint.contents, self._options
+        saved, options = contents_of(checkpoint), self._options
         compared = {
             "the base model's weights": (saved.base.identity, self._policy.base.identity),
             "the slot's settings": (saved.lora or "a full slot", self._policy.lora or "a full slot"),

@@ -54,10 +54,20 @@ class Rollouts:
         threading.Thread(target=self._keep_time, name="rankmesh-timeouts", daemon=True).start()
 
     def start(
-        self, rollout: Rollout, scenarios: Sequence[Any], index: int, seed: str, version: Version | None = None
+        self,
+        rollout: Rollout,
+        scenarios: Sequence[Any],
+        index: int,
+        seed: str,
+        finished: Callable[[Future[Group]], None],
+        version: Version | None = None,
     ) -> Future[Group]:
-        """Without a `version`, each request gets the newest. Cancelling the future cancels the rollout."""
+        """Without a `version`, each request gets the newest. Cancelling the future cancels the rollout.
+
+        `finished` is never called from within this call, so it may start the next rollout without recursing.
+        """
         outcome: Future[Group] = Future()
+        outcome.add_done_callback(finished)
 
         def choose() -> Version:
             if outcome.done():  # the only way to end a rollout that runs on a thread

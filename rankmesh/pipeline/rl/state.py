@@ -11,6 +11,7 @@ from rankmesh.checkpoint.reader import Checkpoint
 from rankmesh.spec.errors import ConfigError
 
 _KEY = "rl"
+ORIGIN = "origin"  # in a run's folder
 
 
 class Counters(msgspec.Struct):
@@ -23,6 +24,8 @@ class Counters(msgspec.Struct):
 
 
 class RunState(msgspec.Struct):
+    """A stored format: a new field needs a default, and none may go or change its meaning."""
+
     first_step: int  # the slot's, when the run began
     scenarios: int
     seed: int
@@ -46,13 +49,25 @@ class RunState(msgspec.Struct):
             ) from None
 
 
+def first_step_of(extra: dict[str, Any]) -> int | None:
+    """A run's metrics count from there, and its checkpoints go by the slot's step. None for any other checkpoint."""
+    match extra.get(_KEY):
+        case {"first_step": int(step)}:
+            return step
+    return None
+
+
 class ScenarioOrder:
     """Every scenario once, in an order of its own, for each pass over them."""
 
     def __init__(self, size: int, seed: int) -> None:
-        self._size = size
-        self._shuffled = lru_cache(2)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(size))
+        self._size, self._seed = size, seed
+        self._shuffled = lru_cache(2)(self._shuffle)
 
     def __getitem__(self, position: int) -> int:
         epoch, place = divmod(position, self._size)
         return int(self._shuffled(epoch)[place])
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        # RandomState, because numpy promises that its stream never changes, and a resumed run depends on that.
+        return np.random.RandomState(np.random.MT19937([self._seed, epoch])).permutation(self._size)

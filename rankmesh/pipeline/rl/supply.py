@@ -1,6 +1,7 @@
 """The queue between rollouts and training. Its bound is the staleness: no group starts that would grow too old."""
 
 import copy
+import logging
 import threading
 import time
 from concurrent.futures import Future
@@ -14,6 +15,8 @@ from rankmesh.pipeline.rl.options import Options
 from rankmesh.pipeline.rl.rollouts import Group, Rollouts
 from rankmesh.pipeline.rl.state import Counters, RunState, ScenarioOrder
 from rankmesh.spec.errors import DataError
+
+log = logging.getLogger("rankmesh")
 
 
 @dataclass
@@ -39,8 +42,9 @@ class Supply:
         self._changed = threading.Condition()
         self._running: dict[int, Future[Group]] = {}  # both by position
         self._ready: dict[int, Group] = {}
+        self._taken: list[int] = []  # the positions of the step under way
         self._batch, self._barren = Batch(), list[float]()
-        self._started, self._closed = 0, False
+        self._started, self._closed, self._has_warned = 0, False, False
         self._idle_since: float | None = None
         self._fatal: BaseException | None = None
 
@@ -61,12 +65,18 @@ class Supply:
             self._count_idle()
             batch, self._batch = self._batch, Batch()
             oldest = sorted(self._ready, key=lambda position: (self._ready[position].version, position))[:size]
-            batch.groups = [self._ready.pop(position) for position in sorted(oldest)]
-            self._state.groups.trained += size
+            self._taken = sorted(oldest)
+            batch.groups = [self._ready.pop(position) for position in self._taken]
             self._next_step += 1
             self._ready = {position: group for position, group in self._ready.items() if self._is_fresh(group)}
             self._fill()
             return batch
+
+    def trained(self) -> None:
+        """Until then, a save counts the groups that were taken as unfinished."""
+        with self._changed:
+            self._state.groups.trained += len(self._taken)
+            self._taken = []
 
     @property
     def exhausted(self) -> tuple[Literal["solved", "hopeless"], float] | None:
@@ -81,7 +91,7 @@ class Supply:
         """From which a run repeats the scenarios that are under way or waiting, and skips none."""
         with self._changed:
             state = copy.deepcopy(self._state)
-            state.unfinished = sorted([*state.unfinished, *self._running, *self._ready])
+            state.unfinished = sorted([*state.unfinished, *self._running, *self._ready, *self._taken])
             return state
 
     def close(self) -> None:
@@ -97,19 +107,15 @@ class Supply:
         self._count_idle()
         steps = min(self._published + options.max_staleness + 1, self._last_step) - self._next_step
         room = min(steps * options.groups_per_step - len(self._ready), options.most_rollouts) - len(self._running)
-        started = []
         for _ in range(room):
             position = state.unfinished.pop(0) if state.unfinished else state.position
             state.position = max(state.position, position + 1)
-            seed = f"{state.seed} {position}"
+            seed, finished = f"{state.seed} {position}", partial(self._finished, position, self._published)
             self._running[position] = self._rollouts.start(
-                options.rollout, options.scenarios, self._order[position], seed
+                options.rollout, options.scenarios, self._order[position], seed, finished
             )
-            started.append((self._running[position], partial(self._finished, position, self._published)))
-        self._started += len(started)
+            self._started += 1
         self._idle_since = None if self._running else time.monotonic()
-        for outcome, callback in started:
-            outcome.add_done_callback(callback)
 
     def _finished(self, position: int, first_version: int, outcome: Future[Group]) -> None:
         with self._changed:
@@ -132,6 +138,9 @@ class Supply:
         self._failures.succeeded()
         seen = [*group.rewards, *(self._state.reward_range or ())]
         self._state.reward_range = min(seen), max(seen)
+        if len(group.rewards) == 1 and not self._has_warned:
+            self._has_warned = True
+            log.warning("A group of one trajectory has no variance, and is dropped. Return several, as with n=8.")
         if min(group.rewards) == max(group.rewards):
             self._count("no_variance")
             self._batch.dropped.append(group)

@@ -1,16 +1,13 @@
 """A reinforcement-learning run, however many sets of ranks it takes."""
 
 import os
-import signal
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, Literal
 
-from rankmesh.checkpoint.store import Url, check_store, open_store
+from rankmesh.checkpoint.store import Url, open_store
 from rankmesh.mesh.borrowed import Borrowed
-from rankmesh.mesh.process_mesh import described
-from rankmesh.mesh.sampler import LocalSampler
 from rankmesh.mesh.serving import open_publisher
 from rankmesh.mesh.slot import Slot
 from rankmesh.mesh.trainer import leaving_hosts
@@ -19,24 +16,28 @@ from rankmesh.pipeline.pruning import Pruner
 from rankmesh.pipeline.recovery import Recovery
 from rankmesh.pipeline.rl.display import Display
 from rankmesh.pipeline.rl.journal import Journal
-from rankmesh.pipeline.rl.loop import Ending, Loop, Stage
+from rankmesh.pipeline.rl.loop import Loop, Stage
 from rankmesh.pipeline.rl.options import Advantages, Options, Rollout
 from rankmesh.pipeline.rl.origin import Origin
 from rankmesh.pipeline.rl.rollouts import Rollouts
 from rankmesh.pipeline.rl.state import RunState
-from rankmesh.pipeline.stop import StopRequest
+from rankmesh.pipeline.stop import StopRequest, as_exception
 from rankmesh.pipeline.trackers import Trackers
+from rankmesh.pipeline.wording import PROGRAM
 from rankmesh.sampling.protocol import Sampler
 from rankmesh.spec.adam import Adam
 from rankmesh.spec.errors import ConfigError, MeshError
 from rankmesh.spec.losses import CustomLoss
 from rankmesh.spec.results import CheckpointInfo
 
+Ending = Literal["finished", "solved", "hopeless", "interrupted"]
+
 
 class PipelineTrainer:
     """Trains `slot` on the groups that `rollout(policy, scenario)` returns. The same program resumes from `out`.
 
-    `slot` stays usable through a resume or a restart of the ranks, and holds the last weights afterwards.
+    `slot` stays usable through a resume or a restart of the ranks, and holds the last weights afterwards. Then `ending`
+    says why `run` ended, and `restarts` how often it started new ranks.
 
     adam: or a function from the step, which counts from 1, to an `Adam`.
     max_staleness: by how many steps a completion's weights may be behind those that it trains.
@@ -85,7 +86,7 @@ class PipelineTrainer:
         wandb: str | None = None,
         quiet: bool = False,
     ) -> None:
-        tensorboard = None if tensorboard is None else os.fspath(tensorboard)
+        tensorboard = os.fspath(tensorboard) if isinstance(tensorboard, os.PathLike) else tensorboard
         given = locals()
         self._options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
         if not isinstance(slot, Slot) or not Borrowed(slot).is_trainable:
@@ -94,16 +95,23 @@ class PipelineTrainer:
             raise ConfigError(f"reference must be another slot, such as trainer.base, not {reference!r:.80}.")
         if reference is not None and not kl:
             raise ConfigError("reference is for the KL term, so give kl a weight above 0.")
-        self.slot, self._reference, self._sampler, self._quiet = slot, reference, sampler, quiet
+        self.slot, self._reference, self._quiet = slot, reference, quiet
         self._out = open_store(out)
-        self.ending: Ending | None = None  # afterwards "finished", "solved", "hopeless" or "interrupted"
+        self.ending: Ending | None = None  # also after an error
         self.restarts = 0
 
     def run(self) -> list[Metrics]:
         """A dict for each step of the run, those before a resume too. After Ctrl-C it saves, and raises that."""
-        policy, self._stop = Borrowed(self.slot), StopRequest()
-        policy.check_ready()
-        check_store(self._out.url)
+        self.ending, self.restarts = None, 0
+        try:
+            return self._run()
+        except (KeyboardInterrupt, SystemExit):
+            self.ending = "interrupted"
+            raise
+
+    def _run(self) -> list[Metrics]:
+        policy, self._stop = Borrowed(self.slot), StopRequest(raising=True)
+        policy.check_ready(self._out)
         with ExitStack() as stack:
             self._display = stack.enter_context(closing(Display(self._options.steps, self._quiet)))
             self._origin = stack.enter_context(closing(Origin(self._out, self._options, policy, self._reference)))
@@ -111,12 +119,10 @@ class PipelineTrainer:
             state = self._origin.begin(checkpoint)
             if checkpoint:
                 self._display.say(f"Resuming from {checkpoint.url}")
-            self.ending = "finished"
-            if self.slot.step - state.first_step < self._options.steps:
-                self.ending = None
-                self.ending = self._train(self._set_up(stack, policy, state), state)
+            is_finished = self.slot.step - state.first_step >= self._options.steps
+            self.ending = "finished" if is_finished else self._train(self._set_up(stack, policy, state), state)
         if self._stop.signal:
-            raise KeyboardInterrupt if self._stop.signal == signal.SIGINT else SystemExit(128 + self._stop.signal)
+            raise as_exception(self._stop.signal)
         return read_metrics(self._out, self.slot.step - state.first_step)
 
     def _set_up(self, stack: ExitStack, policy: Borrowed, state: RunState) -> Stage:
@@ -124,51 +130,49 @@ class PipelineTrainer:
         pruner = stack.enter_context(closing(Pruner(out.url, None, say)))
         done, name = self.slot.step - state.first_step, out.url.rpartition("/")[2]
         config = {key: value for key, value in vars(options).items() if isinstance(value, int | float | str)}
-        trackers = Trackers(options.tensorboard, options.wandb, done, state.run_id, name, config)
+        trackers = Trackers(options.tensorboard, options.wandb, done, state.run_id, name, config, PROGRAM)
         self._trackers = stack.enter_context(closing(trackers))
-        recovery = Recovery(policy.cluster, out, options.restarts, 1, self._stop, say)
-        self._recovery = stack.enter_context(closing(recovery))
-        publisher, self._text = open_publisher(self.slot, self._sampler)
+        recovery = Recovery(policy.cluster, out, options.restarts, 1, self._stop, say, PROGRAM)
+        stack.callback(recovery.close)
+        publisher, self._text = open_publisher(self.slot, options.sampler)
         stack.callback(publisher.close)
         rollouts = stack.enter_context(closing(Rollouts(publisher, self._text, options.rollout_timeout)))
         if threading.current_thread() is threading.main_thread():  # no other can handle signals
-            stack.enter_context(self._stop).defer()
+            stack.enter_context(self._stop)
 
         def saved(checkpoint: CheckpointInfo) -> None:
             say(f"Saved {checkpoint.url}")
+            recovery.saved(checkpoint.step - state.first_step)
             pruner.prune(options.retention(any("eval_reward" in row for row in self._journal.metrics.rows)))
 
-        reference = self._origin.reference
-        return Stage(options, out, policy, reference, publisher, rollouts, self._stop, say, saved, recovery.can_grow)
+        return Stage(
+            options, out, policy, self._origin.reference, publisher, rollouts, self._stop, recovery, say, saved
+        )
 
     def _train(self, stage: Stage, state: RunState) -> Ending:
-        plan, packed_tokens = None, 0
+        policy, recovery, first_step, plan = stage.policy, stage.recovery, state.first_step, None
+
+        def catch_up() -> int:
+            """Even after the last step there is work left, as the caller expects a slot with the last weights."""
+            policy.drain()
+            newest = self._origin.newest()
+            return newest.step - first_step if newest else 0
+
         while True:
-            loop = None
             try:
                 if plan:
-                    stage.policy.restart(plan.topology, plan.hosts, plan.max_tokens)
+                    policy.restart(**plan.keywords())
                     state = self._origin.revive()
-                    stage.say(f"Going on {plan}, from step {self.slot.step - state.first_step}.")
-                done = self.slot.step - state.first_step
+                done = self.slot.step - first_step
                 self._journal: Journal = Journal(self._out, done, self._text, self._display, self._trackers)
-                loop = Loop(stage, state, self._journal)
-                with stage.policy.leaving_cores(self._sampler_cores(stage)):
-                    if (ending := loop.run()) != "moving":
-                        return ending
-                self._recovery.drop(leaving_hosts(stage.policy.trainer))
+                with policy.leaving_cores(stage.publisher.cores_taken if self._options.max_staleness else 0):
+                    ending = Loop(stage, state, self._journal).run()
             except MeshError as error:
-                if loop:
-                    packed_tokens = loop.packed_tokens or packed_tokens
-                    self._recovery.least_tokens = max(self._recovery.least_tokens, loop.longest)
-                newest = self._origin.newest()
-                self._recovery.record(error, newest.step - state.first_step if newest else 0, packed_tokens)
-                stage.say(described(error))
-            if not (plan := self._recovery.replan()):
+                plan = recovery.after_fault(error, catch_up)
+            else:
+                if ending != "moving":
+                    return ending
+                plan = recovery.after_move(leaving_hosts(policy.trainer), self.slot.step - first_step)
+            self.restarts = recovery.restarts
+            if not plan:
                 return "interrupted"
-            self.restarts += 1
-
-    def _sampler_cores(self, stage: Stage) -> int:
-        """Those that it uses while the ranks train."""
-        sampler, overlaps = stage.publisher.sampler, self._options.max_staleness > 0
-        return sampler.cores_taken(stage.publisher.model) if overlaps and isinstance(sampler, LocalSampler) else 0

@@ -11,6 +11,7 @@ from rankmesh.pipeline.metrics import Metrics
 from rankmesh.pipeline.rl.options import Advantages
 from rankmesh.pipeline.rl.rollouts import Group
 from rankmesh.pipeline.rl.supply import Batch
+from rankmesh.sampling.completion import Trajectory
 from rankmesh.spec.errors import DataError
 from rankmesh.spec.results import StepResult
 from rankmesh.spec.sample import IGNORE, Sample
@@ -45,10 +46,6 @@ def batch_metrics(batch: Batch, step: int) -> Metrics:
     """`step` is the slot's, before the update."""
     finished = [trajectory for group in (*batch.groups, *batch.dropped) for trajectory in group.trajectories]
     turns = [turn for trajectory in finished for turn in trajectory.completions]
-    own = defaultdict(list)
-    for trajectory in finished:
-        for name, value in trajectory.metrics.items():
-            own[f"rollout/{name}"].append(value)
     return {
         "reward": fmean(trajectory.reward for trajectory in finished),
         "staleness": step - min(group.version for group in batch.groups),
@@ -61,8 +58,17 @@ def batch_metrics(batch: Batch, step: int) -> Metrics:
         "stale_groups": batch.counts.stale,
         "failed_groups": batch.counts.failed,
         "rollout_wait_seconds": batch.rollout_wait_seconds,
-        **{name: fmean(values) for name, values in own.items()},
+        **own_means("rollout", finished),
     }
+
+
+def own_means(prefix: str, trajectories: Sequence[Trajectory]) -> Metrics:
+    """Each of the user's metrics, over the trajectories that have it."""
+    own = defaultdict(list)
+    for trajectory in trajectories:
+        for name, value in trajectory.metrics.items():
+            own[f"{prefix}/{name}"].append(value)
+    return {name: fmean(values) for name, values in own.items()}
 
 
 def result_metrics(samples: Sequence[Sample], result: StepResult) -> Metrics:

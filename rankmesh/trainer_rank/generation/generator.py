@@ -22,7 +22,7 @@ from rankmesh.spec.errors import Error, StepError
 from rankmesh.spec.topology import Topology
 from rankmesh.trainer_rank.generation.decoding import Cache, Feed, read
 from rankmesh.trainer_rank.generation.drawing import draw
-from rankmesh.trainer_rank.generation.prefixes import Prefixes
+from rankmesh.trainer_rank.generation.prefixes import Prefixes, Prompt
 from rankmesh.trainer_rank.kernels.probes import Setup, Sizes
 from rankmesh.trainer_rank.kernels.selection import select_kernels
 from rankmesh.trainer_rank.model.parts import Model
@@ -32,6 +32,7 @@ from rankmesh.trainer_rank.tokenizer import load_tokenizer
 
 _PROMPT_TOKENS = 2048  # in one pass, which bounds its memory and how long the running sequences wait
 _TURN_SECONDS = 0.05  # after which `advance` returns, for new requests to join
+_NOT_FINITE = "The model's logits are not finite, so nothing can be sampled. Has its training diverged?"
 
 
 class GeneratorSettings(msgspec.Struct, frozen=True):
@@ -43,6 +44,8 @@ class GeneratorSettings(msgspec.Struct, frozen=True):
 class _Job:
     def __init__(self, request: Request) -> None:
         self.request, self.cache = request, Cache()
+        self.prompt = Prompt(request.weights, np.array(request.prompt, np.int64))
+        self.failure: Error | None = None
         self.running = list(range(request.n))
         self.made = [Generated([], [], "length") for _ in self.running]
         # A stream for each sequence, so that neither the batch nor the others' lengths change what it draws.
@@ -103,7 +106,7 @@ class Generator:
                     failure = StepError(f"The sampler failed: {error!r}\n{traceback.format_exc()}".rstrip())
                     finished |= dict.fromkeys(jobs, error if isinstance(error, Error) else failure)
                 else:
-                    finished |= {key: job.made for key, job in jobs.items() if not job.running}
+                    finished |= {key: job.failure or job.made for key, job in jobs.items() if not job.running}
         self._jobs = {key: job for key, job in self._jobs.items() if key not in finished}
         return finished
 
@@ -123,7 +126,7 @@ class Generator:
                 feeds[job] = Feed(job.cache, [job.made[index].tokens[-1] for index in job.running], is_prompt=False)
         for (job, feed), logits in zip(feeds.items(), read(model, list(feeds.values())), strict=True):
             if feed.is_prompt:
-                self._prefixes.add(job.request, job.cache)
+                self._prefixes.add(job.prompt, job.cache)
                 if job.is_reading:
                     continue
                 job.cache, logits = job.cache.select([0] * job.request.n), logits.expand(job.request.n, -1)
@@ -135,9 +138,9 @@ class Generator:
         for job in jobs:
             if room <= 0:
                 break
-            job.cache = max(job.cache, self._prefixes.longest(job.request), key=lambda cache: cache.length)
+            job.cache = max(job.cache, self._prefixes.longest(job.prompt), key=lambda cache: cache.length)
             prompt, start = job.request.prompt, job.cache.length
-            fork = self._prefixes.fork(job.request, start, (other.request for other in jobs if other is not job))
+            fork = self._prefixes.fork(job.prompt, start, (other.prompt for other in jobs if other is not job))
             if fork and prompt[:fork] in under_way:
                 continue
             under_way.add(prompt[:fork])
@@ -150,7 +153,8 @@ class Generator:
         uniform = [job.streams[index].random() for index in job.running]
         tokens, logprobs = draw(logits, request.temperature, request.top_p, uniform)
         if not all(map(math.isfinite, logprobs)):
-            raise StepError("The model's logits are not finite, so nothing can be sampled. Has its training diverged?")
+            job.running, job.failure = [], StepError(_NOT_FINITE)  # the others of this pass may be fine
+            return
         for row, index in enumerate(job.running):
             made = job.made[index]
             made.tokens.append(tokens[row])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rankmesh.checkpoint.export import ModelExport, export_adapter
-from rankmesh.sampling.batching import BatchingSampler
+from rankmesh.sampling.batching import BatchingService
 from rankmesh.sampling.policy import Policy, following
 from rankmesh.sampling.protocol import Sampler, Served
 from rankmesh.sampling.publisher import Publisher, Write
@@ -74,12 +74,13 @@ class _InProcess:
         del self._generator
 
 
-class ThreadSampler(BatchingSampler):
+class ThreadSampler(Sampler):
     """The built-in sampler where there is no Monarch: on a thread of the rank's own process, and on its device."""
 
-    def _launch(self, model: Served) -> _InProcess:
+    def _start(self, model: Served) -> BatchingService:
         device = torch.device("cuda", torch.cuda.current_device()) if model.on_gpus else torch.device("cpu")
-        return _InProcess(Generator(GeneratorSettings(model, MAX_SEQUENCES, None), 0, device), device)
+        settings = GeneratorSettings(model, MAX_SEQUENCES, None)
+        return BatchingService(lambda: _InProcess(Generator(settings, 0, device), device))
 
 
 def stamp(slot: SlotAttributes) -> tuple[int, object]:

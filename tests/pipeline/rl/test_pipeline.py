@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from functools import partial
 from statistics import fmean
 
@@ -16,7 +17,12 @@ import psutil
 import pytest
 
 import rankmesh as rm
+from rankmesh.checkpoint.store import open_store
+from rankmesh.cli.ckpt.browse.site import Site
+from rankmesh.pipeline.rl.loop import Loop
+from rankmesh.spec.errors import MeshOutOfMemory
 from rankmesh.trainer_rank.generation.serving import ThreadSampler
+from tests.minio import minio, s3_url  # noqa: F401
 
 SCENARIOS = [[10, 11, 12, 13, last] for last in range(20, 30)]
 NAMES = map("slot-{}".format, itertools.count())
@@ -29,6 +35,11 @@ def reward(completion):
 async def rollout(policy, scenario, temperature=0.9):
     made = await policy.sample(scenario, n=8, max_tokens=3, temperature=temperature)
     return [rm.Trajectory([one], reward(one), {"length": len(one.tokens)}) for one in made]
+
+
+async def ranked(policy, scenario):
+    """Always with variance."""
+    return [rm.Trajectory([one], place) for place, one in enumerate(await policy.sample(scenario, 2, 1))]
 
 
 cool = partial(rollout, temperature=0.3)  # a tiny model's head is too weak to be sure of anything at 1
@@ -172,11 +183,95 @@ def test_a_failing_loss_saves_the_steps_before_it(trainer, tmp_path):
 
     def loss(sample, output):
         assert sample.advantages.max() < 50
-        return -(output.logprobs * sample.advantages).sum()
+        return -(output.logprobs * sample.advantages).sum(), {"samples": 1}
 
     with pytest.raises(rm.StepError, match="AssertionError"):
-        (run := pipeline(trainer, tmp_path, loss=loss, advantages=advantages)).run()
-    assert rm.Checkpoint.open(tmp_path).step == 1
+        (run := pipeline(trainer, tmp_path, ranked, loss=loss, advantages=advantages)).run()
+    saved = rm.Checkpoint.open(tmp_path)
+    state, row = saved.extra["rl"], json.loads((tmp_path / "metrics.jsonl").read_text())
+    assert (saved.step, state["groups"]["trained"], state["position"] - len(state["unfinished"])) == (1, 2, 2)
+    assert {name: value for name, value in row.items() if name.startswith("loss/")} == {"loss/samples": 4}
+
+
+def test_a_majority_of_failures_saves_and_stops_the_run(trainer, tmp_path):
+    calls = itertools.count()
+
+    async def flaky(policy, scenario):
+        if next(calls) % 4:
+            raise OSError("the sandbox is down")
+        return await ranked(policy, scenario)
+
+    run = pipeline(trainer, tmp_path, flaky, steps=99, max_staleness=0)
+    with pytest.raises(rm.StepError, match=r"33 of the last \d+ rollouts failed.*the sandbox is down"):
+        run.run()
+    assert rm.Checkpoint.open(tmp_path).step == run.slot.step == 5
+
+
+@pytest.mark.parametrize("cause", ["weights", "gradients"])
+def test_a_diverged_run_stops_and_keeps_its_last_sound_checkpoint(trainer, tmp_path, cause):
+    def loss(sample, output):
+        return (output.logprobs * sample.advantages * sample.advantages.abs().max()).sum()
+
+    def advantages(rewards):
+        return [1e30 if cause == "gradients" and run.slot.step > 1 else 1, -1]
+
+    def adam(step):
+        return rm.Adam(lr=1e30 if cause == "weights" and step > 2 else 1e-3)
+
+    run = pipeline(trainer, tmp_path, ranked, steps=9, loss=loss, advantages=advantages, adam=adam, save_every=2)
+    with pytest.raises(rm.StepError, match="diverged"):
+        run.run()
+    kept = trainer.load(tmp_path, next(NAMES))
+    assert kept.step == {"weights": 2, "gradients": 4}[cause]
+    assert all(weight.abs().max() < 1 for weight in kept.weights().result().values())
+
+
+def test_a_sampler_that_gets_no_more_weights_saves_and_stops_the_run(trainer, tmp_path, monkeypatch):
+    def adam(step):
+        if step == 2:
+            monkeypatch.setattr("rankmesh.trainer_rank.generation.serving.export_adapter", no_room)
+        return rm.Adam(lr=1e-3)
+
+    def no_room(*_):
+        raise rm.CheckpointError("No space left on device.")
+
+    with pytest.raises(rm.StepError, match=r"did not reach the sampler.*No space"):
+        pipeline(trainer, tmp_path, adam=adam, max_staleness=0).run()
+    assert rm.Checkpoint.open(tmp_path).step == 2
+
+
+@pytest.fixture
+def s3_trainer(tiny_model, minio):  # noqa: F811
+    """Ranks find a store through the environment that they start with."""
+    with rm.Trainer(tiny_model()) as trainer:
+        yield trainer
+
+
+def test_a_run_on_s3_resumes_and_its_copy_says_what_it_lacks(s3_trainer, s3_url, tmp_path):  # noqa: F811
+    trainer = s3_trainer
+    options = {"kl": 0.1, "save_every": 1, "keep": 1, "eval_scenarios": SCENARIOS[:1], "keep_best": 0}
+    first = pipeline(trainer, s3_url, steps=2, **options).run()
+    history = pipeline(trainer, s3_url, steps=3, **options).run()
+    assert history[:2] == first and history[2]["kl"] != 0 and history[2]["eval_rollout/length"] > 0
+    assert [row.step for row in rm.Checkpoint.ls(s3_url, depth=1)] == [3]
+    rm.Checkpoint.copy_run(s3_url, tmp_path)
+    with pytest.raises(rm.CheckpointError, match="copy its origin/start") as refusal:
+        pipeline(trainer, tmp_path, steps=4, **options).run()
+    assert not isinstance(refusal.value, rm.CheckpointNotFound)
+    rm.Checkpoint.open(f"{s3_url}/origin/start").copy(tmp_path / "origin/start")
+    assert len(pipeline(trainer, tmp_path, steps=4, **options).run()) == 4
+
+
+def test_the_browse_page_plots_the_reward_of_a_run_that_began_at_a_later_step(trainer, tmp_path):
+    slot = trainer.lora(next(NAMES))
+    for _ in range(7):
+        slot.forward_backward([rm.Sample.from_completion([3], [4])])
+        slot.optim_step(rm.Adam(lr=1e-4))
+    history = pipeline(trainer, tmp_path, slot=slot, steps=2, eval_scenarios=SCENARIOS[:1], seed=np.int64(1)).run()
+    page = Site(open_store(tmp_path)).answer("/", {}).body.decode()
+    assert [row["step"] for row in history] == [1, 2] and "step-000009" in page and 'data-step="2"' in page
+    assert f'"reward {history[1]["reward"]:.4g} at step 2"' in page
+    assert f'"eval_reward {history[0]["initial_eval_reward"]:.4g} at step 0"' in page
 
 
 def test_the_best_evaluated_checkpoint_is_kept_beside_the_last(trainer, tmp_path):
@@ -200,15 +295,17 @@ def test_checkpoints_are_pruned_before_any_is_evaluated(trainer, tmp_path):
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-000003"]
 
 
-def test_ctrl_c_saves_and_the_same_program_resumes(trainer, tmp_path):
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_saves_and_the_same_program_resumes(trainer, tmp_path, number, raised):
     def interrupting(step):
         if step == 2:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(number)
         return rm.Adam(lr=1e-3)
 
-    with pytest.raises(KeyboardInterrupt):
-        pipeline(trainer, tmp_path, steps=4, adam=interrupting).run()
-    assert rm.Checkpoint.open(tmp_path).step == 2
+    run, handler = pipeline(trainer, tmp_path, steps=4, adam=interrupting), signal.getsignal(number)
+    with pytest.raises(raised):
+        run.run()
+    assert (rm.Checkpoint.open(tmp_path).step, run.ending, signal.getsignal(number)) == (2, "interrupted", handler)
     with pytest.raises(rm.ConfigError, match="seed: 0, now 1"):
         pipeline(trainer, tmp_path, seed=1).run()
     history = pipeline(trainer, tmp_path, steps=4).run()
@@ -216,26 +313,74 @@ def test_ctrl_c_saves_and_the_same_program_resumes(trainer, tmp_path):
     assert pipeline(trainer, tmp_path, steps=4).run() == history
 
 
+def test_a_second_ctrl_c_raises_at_once_and_leaves_the_process_alive(trainer, tmp_path):
+    def impatient(step):
+        for _ in range(2 * (step == 2)):
+            time.sleep(0.3)  # or it would count as the first one's echo
+            signal.raise_signal(signal.SIGINT)
+        return rm.Adam(lr=1e-3)
+
+    run = pipeline(trainer, tmp_path, adam=impatient, kl=0.1)
+    with pytest.raises(KeyboardInterrupt):
+        run.run()
+    assert (run.ending, run.slot.step, list(tmp_path.glob("step-*"))) == ("interrupted", 1, [])
+
+
 @pytest.mark.parametrize(
-    "options", [{"steps": 0}, {"loss": "cross_entropy"}, {"adam": 1e-4}, {"eval_every": 2}, {"max_staleness": -1}]
+    "options",
+    [
+        {"steps": 0},
+        {"loss": "cross_entropy"},
+        {"adam": 1e-4},
+        {"eval_every": 2},
+        {"max_staleness": -1},
+        {"keep_best": 2},
+        {"sampler": rm.LocalSampler},
+        {"tensorboard": "s3://bucket"},
+    ],
 )
 def test_a_bad_option_is_refused_before_anything_is_written(trainer, tmp_path, options):
-    with pytest.raises(rm.ConfigError):
+    with pytest.raises(rm.ConfigError, match=r"^[^-]"):
         pipeline(trainer, tmp_path, **options)
     assert not os.listdir(tmp_path)
 
 
+def test_a_full_slot_in_bfloat16_goes_on_when_memory_runs_out_and_its_samples_grow(
+    tiny_model, tmp_path, monkeypatch, capsys
+):
+    update, faults = Loop._update, [MeshOutOfMemory("Rank 0 ran out of memory.", size) for size in (6, 12)]
+
+    def short_of_memory(loop, batch):
+        if run.slot.step == 1 and faults:
+            raise faults.pop()
+        update(loop, batch)
+
+    async def growing(policy, scenario):
+        return await ranked(policy, scenario + [9] * 3 * (run.slot.step > 1))
+
+    monkeypatch.setattr(Loop, "_update", short_of_memory)
+    with rm.Trainer(tiny_model(), dtype="bfloat16") as trainer:
+        options = {"max_staleness": 0, "save_every": 1, "kl": 0.1, "adam": rm.Adam(lr=3e-2)}
+        history = (run := pipeline(trainer, tmp_path, growing, trainer.full(), **options)).run()
+    assert ([row["step"] for row in history], run.restarts) == ([1, 2, 3], 3)
+    assert max(row["logprob_gap"] for row in history) < 0.1 < history[2]["kl"]
+    said = capsys.readouterr().err
+    assert "max_tokens=6 recompute='always', from step 1" in said and "max_tokens=9" in said
+
+
 def test_a_dead_sampler_and_dead_ranks_are_restarted_and_the_slots_stay_usable(trainer, tmp_path, caplog):
-    sampler, faults = rm.LocalSampler(), {2: "sampler", 3: "rank"}
+    faults, before = {2: "sampler", 3: "rank"}, set(psutil.Process().children())
 
     def striking(step):
-        if victim := faults.pop(step, None):
-            pid = sampler._link._relay.pid if victim == "sampler" else trainer.ranks()[0].pid
-            os.kill(pid, signal.SIGKILL)
+        if (victim := faults.pop(step, None)) == "sampler":
+            (relay,) = set(psutil.Process().children()) - before
+            relay.kill()
+        elif victim:
+            os.kill(trainer.ranks()[0].pid, signal.SIGKILL)
         return rm.Adam(lr=1e-2)
 
     reference = trainer.lora(next(NAMES))
-    options = {"sampler": sampler, "adam": striking, "max_staleness": 0, "kl": 0.1, "reference": reference}
+    options = {"sampler": None, "adam": striking, "max_staleness": 0, "kl": 0.1, "reference": reference}
     run = pipeline(trainer, tmp_path, steps=4, **options)
     history = run.run()
     assert ([row["step"] for row in history], run.restarts, run.slot.step) == ([1, 2, 3, 4], 1, 4)

@@ -61,8 +61,9 @@ def _chart(
     logarithmic: bool,
 ) -> Chart | None:
     given = {name: [(row["step"], _finite(row[name])) for row in rows if name in row] for name in names}
-    if "eval_loss" in given and rows and (initial := _finite(rows[0].get("initial_eval_loss"))) is not None:
-        given["eval_loss"].insert(0, (0, initial))
+    for name, pairs in given.items():
+        if rows and (initial := _finite(rows[0].get(f"initial_{name}"))) is not None:
+            pairs.insert(0, (0, initial))
     floor = 0 if logarithmic else -math.inf
     series = {name: [(s, v) for s, v in pairs if v is not None and v > floor] for name, pairs in given.items()}
     if not (values := [value for pairs in series.values() for _, value in pairs]):

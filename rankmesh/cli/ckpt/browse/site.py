@@ -21,7 +21,8 @@ from rankmesh.checkpoint.retention import metrics_of
 from rankmesh.checkpoint.store import Store, open_store
 from rankmesh.cli.ckpt import text
 from rankmesh.cli.ckpt.browse import boxes, charts, resuming
-from rankmesh.pipeline.metrics import METRICS, Metrics, read_metrics
+from rankmesh.pipeline.metrics import Metrics, read_metrics
+from rankmesh.pipeline.rl.state import ORIGIN, first_step_of
 from rankmesh.spec.errors import CheckpointError, ConfigError, Error
 
 _HTML, _SVG = "text/html; charset=utf-8", "image/svg+xml"
@@ -83,8 +84,11 @@ class Site:
         runs: dict[str, list[Found]] = {}
         for one in found:
             runs.setdefault(self._path_of(one.url).rpartition("/")[0], []).append(one)
+        for path, some in list(runs.items()):
+            if path.rpartition("/")[2] == ORIGIN and any(_is_start_of_rl(one) for one in some):
+                del runs[path]  # the first weights of the run around it
         if runs.keys() <= {""}:
-            return self._run_page("", found, query)
+            return self._run_page("", runs.get("", []), query)
         return self._render("runs.html", path="", runs=[_Run.of(path, some) for path, some in runs.items()])
 
     def _run(self, query: Query) -> Reply:
@@ -94,7 +98,10 @@ class Site:
     def _run_page(self, path: str, found: Sequence[Found], query: Query) -> Reply:
         run, logarithmic = _Run.of(path, found), query.get("scale") == "log"
         good = [(one, one.signed.manifest.contents) for one in found if one.status == "ok" and one.signed]
-        saves = [(contents.step, _link("checkpoint", path=self._path_of(one.url))) for one, contents in good]
+        saves = [
+            (contents.step - (first_step_of(contents.extra) or 0), _link("checkpoint", path=self._path_of(one.url)))
+            for one, contents in good
+        ]
         metrics = {one.url: metrics_of(contents) for one, contents in good}
         try:
             drawn, no_curve = charts.charts(self._metrics(path), saves, logarithmic), None
@@ -204,7 +211,7 @@ class Site:
 
     def _metrics(self, path: str) -> list[Metrics]:
         folder = self._folder(path)
-        self._confined(folder.child(METRICS))
+        self._confined(folder.child(layout.METRICS))
         return read_metrics(folder, sys.maxsize)
 
     def _path_of(self, url: str) -> str:
@@ -213,6 +220,11 @@ class Site:
     def _render(self, template: str, /, status: HTTPStatus = HTTPStatus.OK, kind: str = _HTML, **values: Any) -> Reply:
         page = self._templates.get_template(template).render(**values)
         return Reply(status, kind, page.encode(errors="backslashreplace"))
+
+
+def _is_start_of_rl(found: Found) -> bool:
+    start = found.signed if found.url.endswith("/start") else None
+    return start is not None and first_step_of(start.manifest.contents.extra) is not None
 
 
 def _link(route: str, /, **query: object) -> str:
