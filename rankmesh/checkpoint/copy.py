@@ -11,7 +11,7 @@ import msgspec
 from blake3 import blake3
 
 from rankmesh.checkpoint import commit, layout
-from rankmesh.checkpoint.catalog import Found
+from rankmesh.checkpoint.catalog import Found, survey
 from rankmesh.checkpoint.index import DIGEST_BYTES, ITEM_BYTES, StoredBox
 from rankmesh.checkpoint.manifest import MAX_MANIFEST_BYTES, FileDigest, Manifest, Signed, decode_manifest
 from rankmesh.checkpoint.shard_reader import ShardReader
@@ -84,6 +84,9 @@ def copy_run(source: Store, found: Sequence[Found], target: Store) -> Iterator[C
         raise CheckpointError(f"{target.url} is itself a checkpoint, which would hide a run. Copy to another folder.")
     newest_first = sorted((one for one in found if one.status != "incomplete"), key=lambda one: one.age_order)[::-1]
     folders = [target.child(one.url.rpartition("/")[2]) for one in newest_first]
+    for start in _first_weights(source):
+        newest_first.append(start)
+        folders.append(target.child(layout.FIRST_WEIGHTS))
     metrics = _newer_metrics(source, target)
     for one, folder in zip(newest_first, folders, strict=True):
         there = folder.read(layout.MANIFEST, MAX_MANIFEST_BYTES)
@@ -115,6 +118,15 @@ def _newer_metrics(source: Store, target: Store) -> bytes | None:
             "Give a new folder, or delete that file to have it replaced."
         )
     return new
+
+
+def _first_weights(run: Store) -> list[Found]:
+    folder = run
+    for name in layout.FIRST_WEIGHTS.split("/"):
+        if folder.entries().get(name, 0) is not None:
+            return []
+        folder = folder.child(name)
+    return [one for one in survey(folder, 0) if one.status != "incomplete"]
 
 
 def _files(url: str, manifest: Manifest) -> list[_File]:

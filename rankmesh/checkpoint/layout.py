@@ -13,6 +13,8 @@ SHARD_LIST = "index-shards.json"
 FENCE = "fence"
 PENDING = "pending"
 
+FIRST_WEIGHTS = "origin/start"  # in an RL run's folder: the checkpoint that its KL term needs, also after a resume
+
 
 def attempt_folder(attempt: str) -> str:
     return f"{SHARDS}/{attempt}"

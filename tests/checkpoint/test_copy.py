@@ -147,6 +147,17 @@ def test_a_run_is_never_copied_into_another_and_a_damaged_older_checkpoint_is_pa
     assert [one.outcome for one in Checkpoint.copy_run(ours, tmp_path / "new")] == ["copied", "skipped", "copied"]
 
 
+def test_a_copy_of_an_rl_run_has_the_first_weights_that_its_resume_needs(url, tmp_path):
+    run = tmp_path / "source"
+    save(run / "step-2", make_contents(2))
+    (run / "origin").write_text("somebody's notes")
+    assert [one.url for one in Checkpoint.copy_run(run, url)] == [f"{url}/step-2"]
+    (run / "origin").unlink()
+    save(run / "origin/start", make_contents(0))
+    assert [one.url for one in Checkpoint.copy_run(run, url)] == [f"{url}/step-2", f"{url}/origin/start"]
+    assert snapshot(url) == snapshot(run)
+
+
 def test_a_run_is_copied_newest_first_with_its_metrics_and_later_brought_up_to_date(url, tmp_path):
     run = tmp_path / "source"
     for step in (1, 2, 10):
