@@ -72,7 +72,7 @@ def _train(
         if job.done < job.last_step:
             if hosts:
                 survey.check_store_on(hosts, job.out)
-            display.say("\n".join(describe(job)))
+            display.say("\n".join(describe(job, cluster.settings.topology.dp)))
         run = SupervisedRun(job, cluster, partial(Trainer, folder.name, **keywords), restarts, stop, display)
         with display if job.done < job.last_step else nullcontext():
             run.run(exporting)

@@ -201,7 +201,7 @@ def export_is_due(job: Job) -> bool:
     return True
 
 
-def describe(job: Job) -> list[str]:
+def describe(job: Job, replicas: int) -> list[str]:
     """What is about to happen, in sentences."""
     recipe, last, per_epoch = job.recipe, job.last_step, job.order.steps_per_epoch
     trained = f"a LoRA adapter of rank {job.lora.rank}" if job.lora else "every weight"
@@ -209,6 +209,8 @@ def describe(job: Job) -> list[str]:
         f"Training {trained} on {count(len(job.data.rows), 'row')} ({job.state.data.tokens:,} tokens): "
         f"{count(last, 'step')} of {count(recipe.batch_size, 'row')}, {per_epoch:,} to an epoch."
     ]
+    if (idle := replicas - recipe.batch_size * max(len(row.samples) for row in job.data.rows)) > 0:
+        lines.append(f"That leaves {idle:,} of the {replicas:,} data-parallel replicas idle. Raise --batch-size.")
     if recipe.steps and recipe.epochs:
         lines.append(
             f"Of --steps and --epochs, {'--steps' if last == recipe.steps else '--epochs'} ends the run first."

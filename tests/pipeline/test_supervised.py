@@ -13,7 +13,7 @@ import pytest
 from rankmesh import CheckpointError, DataError, OptimResult, StepResult
 from rankmesh.checkpoint.model_folder import open_model
 from rankmesh.pipeline.data_options import DataOptions
-from rankmesh.pipeline.job import Outputs, prepare
+from rankmesh.pipeline.job import Outputs, describe, prepare
 from rankmesh.pipeline.metrics import read_metrics
 from rankmesh.pipeline.recipe import Recipe
 from rankmesh.pipeline.stop import StopRequest
@@ -131,3 +131,8 @@ def test_a_long_run_begins_by_finding_the_row_that_does_not_fit_in_memory(job):
     slot.forward_backward = refuse
     with pytest.raises(DataError, match=r"d.jsonl line 1 cannot be trained: only about 3"):
         train(slot)
+
+
+def test_replicas_that_a_batch_cannot_occupy_are_mentioned(job):
+    assert "leaves 3 of the 5 data-parallel replicas idle" in " ".join(describe(job, replicas=5))
+    assert "idle" not in " ".join(describe(job, replicas=2))
