@@ -8,6 +8,8 @@ import msgspec
 
 if TYPE_CHECKING:
     from torch import Tensor
+else:
+    Tensor = Any  # `inspect.signature` evaluates a struct's annotations
 
 
 class Output(msgspec.Struct, frozen=True, eq=False):
