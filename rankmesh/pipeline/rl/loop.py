@@ -13,6 +13,7 @@ from rankmesh.mesh.borrowed import Borrowed, HeldSave
 from rankmesh.mesh.serving import copy_weights
 from rankmesh.mesh.trainer import leaving_hosts
 from rankmesh.pipeline.metrics import Metrics
+from rankmesh.pipeline.pruning import Pruner
 from rankmesh.pipeline.recovery import Recovery
 from rankmesh.pipeline.rl.evaluation import Evaluation
 from rankmesh.pipeline.rl.journal import Journal
@@ -45,16 +46,17 @@ class Stage:
     stop: StopRequest
     recovery: Recovery
     say: Callable[[str], None]
-    saved: Callable[[CheckpointInfo], None]
+    pruner: Pruner
 
 
 class Loop:
-    def __init__(self, stage: Stage, state: RunState, journal: Journal) -> None:
+    def __init__(self, stage: Stage, state: RunState, journal: Journal, has_best: bool) -> None:
+        """`has_best` says whether a checkpoint of the run holds an evaluation."""
         self._stage, self._options, self._slot, self._journal = stage, stage.options, stage.policy.slot, journal
-        self._first_step = state.first_step
+        self._first_step, self._has_best = state.first_step, has_best
         self._supply = Supply(stage.options, stage.rollouts, state, self._slot.step)
         self._saved_step = self._evaluated_step = self._step
-        self._saves: list[Future[CheckpointInfo]] = []
+        self._saves: list[tuple[Future[CheckpointInfo], bool]] = []  # and whether each holds an evaluation
         self._loading: list[Version] = []
         self._version: Version | None = None
         self._evaluation: Evaluation | None = None
@@ -187,7 +189,7 @@ class Loop:
     def _end_early(self) -> None:
         if self._step == 0:
             url = self._stage.out.child(step_folder(self._slot.step)).url
-            self._saves.append(self._slot.save(url, self._supply.state().as_extra({})))
+            self._saves.append((self._slot.save(url, self._supply.state().as_extra({})), False))
         elif self._options.eval_scenarios is not None and self._step > self._evaluated_step:
             self._evaluate()
 
@@ -220,8 +222,9 @@ class Loop:
 
         def save(evaluated: Metrics) -> None:
             values = {name: (row | evaluated).get(name, math.nan) for name in ("reward", "loss", "eval_reward")}
+            finite = {name: value for name, value in values.items() if math.isfinite(value)}
             self._journal.metrics.sync()
-            self._saves.append(commit(state.as_extra({k: v for k, v in values.items() if math.isfinite(v)})))
+            self._saves.append((commit(state.as_extra(finite)), "eval_reward" in finite))
 
         return save
 
@@ -235,10 +238,19 @@ class Loop:
         if self._evaluation and self._evaluation.done.is_set():
             self._end_evaluation()
         self._journal.track(self._evaluation.step if self._evaluation else None)
-        while self._saves and (wait or self._saves[0].done()):
-            self._stage.saved(self._saves.pop(0).result())
+        while self._saves and (wait or self._saves[0][0].done()):
+            save, is_evaluated = self._saves.pop(0)
+            self._saved(save.result(), is_evaluated)
         while self._loading and self._loading[0].loaded.done() and not wait:
             self._loading.pop(0).loaded.result()
+
+    def _saved(self, checkpoint: CheckpointInfo, is_evaluated: bool) -> None:
+        self._stage.say(f"Saved {checkpoint.url}")
+        self._stage.recovery.saved(checkpoint.step - self._first_step)
+        self._has_best |= is_evaluated
+        # While the first evaluated one is being written, a rule without the best could delete it.
+        if self._has_best or not any(is_evaluated for _, is_evaluated in self._saves):
+            self._stage.pruner.prune(self._options.retention(self._has_best))
 
     def _wind_up(self) -> None:
         self._supply.close()

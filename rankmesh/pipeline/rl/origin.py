@@ -3,8 +3,10 @@
 import logging
 from contextlib import suppress
 
+from rankmesh.checkpoint.catalog import survey
 from rankmesh.checkpoint.layout import MANIFEST
 from rankmesh.checkpoint.reader import Checkpoint, contents_of
+from rankmesh.checkpoint.retention import metrics_of
 from rankmesh.checkpoint.store import Store, open_store
 from rankmesh.mesh.borrowed import Borrowed
 from rankmesh.mesh.slot import Slot
@@ -40,6 +42,11 @@ class Origin:
         if checkpoint.url == self._out.url:
             raise ConfigError(f"out={self._out.url} is one checkpoint. Give the run's folder, which holds it.")
         return checkpoint
+
+    def has_best(self) -> bool:
+        """Whether a checkpoint of the run holds an evaluation."""
+        saved = (one.signed.manifest.contents for one in survey(self._out) if one.status == "ok" and one.signed)
+        return any("eval_reward" in metrics_of(contents) for contents in saved)
 
     def resumable(self) -> Checkpoint | None:
         """A run that ended before its first step has nothing to keep, so the next may differ in any way."""

@@ -28,7 +28,6 @@ from rankmesh.sampling.protocol import Sampler
 from rankmesh.spec.adam import Adam
 from rankmesh.spec.errors import ConfigError, MeshError
 from rankmesh.spec.losses import CustomLoss
-from rankmesh.spec.results import CheckpointInfo
 
 Ending = Literal["finished", "solved", "hopeless", "interrupted"]
 
@@ -139,15 +138,8 @@ class PipelineTrainer:
         rollouts = stack.enter_context(closing(Rollouts(publisher, self._text, options.rollout_timeout)))
         if threading.current_thread() is threading.main_thread():  # no other can handle signals
             stack.enter_context(self._stop)
-
-        def saved(checkpoint: CheckpointInfo) -> None:
-            say(f"Saved {checkpoint.url}")
-            recovery.saved(checkpoint.step - state.first_step)
-            pruner.prune(options.retention(any("eval_reward" in row for row in self._journal.metrics.rows)))
-
-        return Stage(
-            options, out, policy, self._origin.reference, publisher, rollouts, self._stop, recovery, say, saved
-        )
+        reference = self._origin.reference
+        return Stage(options, out, policy, reference, publisher, rollouts, self._stop, recovery, say, pruner)
 
     def _train(self, stage: Stage, state: RunState) -> Ending:
         policy, recovery, first_step, plan = stage.policy, stage.recovery, state.first_step, None
@@ -164,9 +156,9 @@ class PipelineTrainer:
                     policy.restart(**plan.keywords())
                     state = self._origin.revive()
                 done = self.slot.step - first_step
-                self._journal: Journal = Journal(self._out, done, self._text, self._display, self._trackers)
+                journal = Journal(self._out, done, self._text, self._display, self._trackers)
                 with policy.leaving_cores(stage.publisher.cores_taken if self._options.max_staleness else 0):
-                    ending = Loop(stage, state, self._journal).run()
+                    ending = Loop(stage, state, journal, self._origin.has_best()).run()
             except MeshError as error:
                 plan = recovery.after_fault(error, catch_up)
             else:

@@ -283,6 +283,9 @@ def test_the_best_evaluated_checkpoint_is_kept_beside_the_last(trainer, tmp_path
     history = pipeline(trainer, tmp_path, steps=4, **options).run()
     assert [history[0]["initial_eval_reward"], *(row["eval_reward"] for row in history)] == [-2, -1, 0, -1, -2]
     assert sorted(path.name for path in tmp_path.glob("step-*")) == ["step-000002", "step-000004"]
+    (tmp_path / "metrics.jsonl").unlink()  # the checkpoints themselves say which is the best
+    pipeline(trainer, tmp_path, steps=5, keep=1).run()
+    assert sorted(path.name for path in tmp_path.glob("step-*")) == ["step-000002", "step-000005"]
 
 
 def test_checkpoints_are_pruned_before_any_is_evaluated(trainer, tmp_path):
