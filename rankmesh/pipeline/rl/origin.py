@@ -4,14 +4,14 @@ import logging
 from contextlib import suppress
 
 from rankmesh.checkpoint.catalog import survey
-from rankmesh.checkpoint.layout import MANIFEST
+from rankmesh.checkpoint.layout import FIRST_WEIGHTS, MANIFEST
 from rankmesh.checkpoint.reader import Checkpoint, contents_of
 from rankmesh.checkpoint.retention import metrics_of
 from rankmesh.checkpoint.store import Store, open_store
 from rankmesh.mesh.borrowed import Borrowed
 from rankmesh.mesh.slot import Slot
 from rankmesh.pipeline.rl.options import Options
-from rankmesh.pipeline.rl.state import ORIGIN, RunState
+from rankmesh.pipeline.rl.state import RunState
 from rankmesh.spec.errors import CheckpointError, CheckpointNotFound, ConfigError
 
 log = logging.getLogger("rankmesh")
@@ -25,7 +25,7 @@ class Origin:
 
     def __init__(self, out: Store, options: Options, policy: Borrowed, reference: Slot | None) -> None:
         self._out, self._options, self._policy = out, options, policy
-        self._start, self._kept_reference = out.child(f"{ORIGIN}/start"), out.child(f"{ORIGIN}/reference")
+        self._start, self._kept_reference = out.child(FIRST_WEIGHTS), out.child("origin/reference")
         self._given = None if reference is None else Borrowed(reference)
         self._own: Borrowed | None = None
         self._shares_ranks = self._given is not None and self._given.trainer is policy.trainer
@@ -98,8 +98,8 @@ class Origin:
             if RunState.of(Checkpoint.open(self._start.url)).run_id == state.run_id:
                 return
         raise CheckpointError(
-            f"The KL term needs this run's first weights, which are not in {self._start.url}. If the run was copied, "
-            "copy its origin/start there too. Otherwise name a slot as `reference`."
+            f"The KL term needs this run's first weights, which are not in {self._start.url}. "
+            "Copy them there, or name a slot as `reference`."
         )
 
     def _refuse_changes(self, checkpoint: Checkpoint, state: RunState) -> None:

@@ -11,7 +11,6 @@ from rankmesh.checkpoint.reader import Checkpoint
 from rankmesh.spec.errors import ConfigError
 
 _KEY = "rl"
-ORIGIN = "origin"  # in a run's folder
 
 
 class Counters(msgspec.Struct):

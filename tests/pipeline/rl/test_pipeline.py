@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -26,6 +27,9 @@ from tests.minio import minio, s3_url  # noqa: F401
 
 SCENARIOS = [[10, 11, 12, 13, last] for last in range(20, 30)]
 NAMES = map("slot-{}".format, itertools.count())
+METRICS = """step reward loss kl entropy staleness lr grad_norm skipped logprob_gap logprob_gap_max completion_tokens
+truncated groups no_variance_groups stale_groups failed_groups tokens scored_tokens packed_tokens sharing seconds
+train_seconds train_wait_seconds rollout_wait_seconds eval_wait_seconds"""
 
 
 def reward(completion):
@@ -117,6 +121,7 @@ def test_a_step_has_the_gradient_of_its_turns_each_scored_once(trainer, tmp_path
     norm = other.optim_step(rm.Adam(lr=0), grad_scale=1 / row["scored_tokens"]).result().grad_norm
     assert (row["grad_norm"], row["kl"], row["reward"]) == pytest.approx((norm, 0, 1), rel=1e-3, abs=1e-4)
     assert len((tmp_path / "trajectories/step-000001.jsonl").read_text().splitlines()) == 3
+    assert row.keys() == set(METRICS.split())
 
 
 def test_bad_rollouts_cost_only_their_group_and_a_straggler_is_not_trained_on(trainer, tmp_path, caplog):
@@ -247,7 +252,7 @@ def s3_trainer(tiny_model, minio):  # noqa: F811
         yield trainer
 
 
-def test_a_run_on_s3_resumes_and_its_copy_says_what_it_lacks(s3_trainer, s3_url, tmp_path):  # noqa: F811
+def test_a_run_on_s3_and_its_copy_resume_but_not_without_the_first_weights(s3_trainer, s3_url, tmp_path):  # noqa: F811
     trainer = s3_trainer
     options = {"kl": 0.1, "save_every": 1, "keep": 1, "eval_scenarios": SCENARIOS[:1], "keep_best": 0}
     first = pipeline(trainer, s3_url, steps=2, **options).run()
@@ -255,11 +260,11 @@ def test_a_run_on_s3_resumes_and_its_copy_says_what_it_lacks(s3_trainer, s3_url,
     assert history[:2] == first and history[2]["kl"] != 0 and history[2]["eval_rollout/length"] > 0
     assert [row.step for row in rm.Checkpoint.ls(s3_url, depth=1)] == [3]
     rm.Checkpoint.copy_run(s3_url, tmp_path)
-    with pytest.raises(rm.CheckpointError, match="copy its origin/start") as refusal:
-        pipeline(trainer, tmp_path, steps=4, **options).run()
-    assert not isinstance(refusal.value, rm.CheckpointNotFound)
-    rm.Checkpoint.open(f"{s3_url}/origin/start").copy(tmp_path / "origin/start")
     assert len(pipeline(trainer, tmp_path, steps=4, **options).run()) == 4
+    shutil.rmtree(tmp_path / "origin")
+    with pytest.raises(rm.CheckpointError, match="needs this run's first weights") as refusal:
+        pipeline(trainer, tmp_path, steps=5, **options).run()
+    assert not isinstance(refusal.value, rm.CheckpointNotFound)
 
 
 def test_the_browse_page_plots_the_reward_of_a_run_that_began_at_a_later_step(trainer, tmp_path):

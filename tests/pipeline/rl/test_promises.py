@@ -6,7 +6,7 @@ import pytest
 
 import rankmesh as rm
 from rankmesh.pipeline.rl.state import Counters, RunState, ScenarioOrder
-from tests.test_public import signature
+from tests.test_public import members, signature
 
 SIGNATURES = {
     "PipelineTrainer": "slot, rollout, scenarios, *, out, steps, groups_per_step=4, "
@@ -37,12 +37,11 @@ def test_a_public_signature_stays(name):
 
 
 def test_nothing_else_is_public():
-    def public(value):
-        return {name for name in dir(value) if not name.startswith("_")}
-
-    assert public(rm.LocalSampler()) == public(rm.VllmSampler("http://127.0.0.1")) == set()
-    assert public(rm.Policy) == {"sample", "sample_sync", "tokenizer", "close"}
-    assert public(rm.PipelineTrainer) == {"run"}
+    assert members(rm.Policy) == {"sample", "sample_sync", "tokenizer", "close"}
+    assert members(rm.PipelineTrainer) == {"run", "slot", "ending", "restarts"}
+    assert members(rm.Completion) == {*rm.Completion.__struct_fields__, "to_sample"}
+    assert members(rm.Trajectory) == {*rm.Trajectory.__struct_fields__}
+    assert members(rm.LocalSampler) == members(rm.VllmSampler) == set()
 
 
 def test_the_first_releases_state_is_read_and_its_scenarios_keep_their_order():

@@ -22,7 +22,7 @@ from rankmesh.checkpoint.store import Store, open_store
 from rankmesh.cli.ckpt import text
 from rankmesh.cli.ckpt.browse import boxes, charts, resuming
 from rankmesh.pipeline.metrics import Metrics, read_metrics
-from rankmesh.pipeline.rl.state import ORIGIN, first_step_of
+from rankmesh.pipeline.rl.state import first_step_of
 from rankmesh.spec.errors import CheckpointError, ConfigError, Error
 
 _HTML, _SVG = "text/html; charset=utf-8", "image/svg+xml"
@@ -85,8 +85,8 @@ class Site:
         for one in found:
             runs.setdefault(self._path_of(one.url).rpartition("/")[0], []).append(one)
         for path, some in list(runs.items()):
-            if path.rpartition("/")[2] == ORIGIN and any(_is_start_of_rl(one) for one in some):
-                del runs[path]  # the first weights of the run around it
+            if any(f"/{self._path_of(one.url)}".endswith(f"/{layout.FIRST_WEIGHTS}") for one in some):
+                del runs[path]  # it belongs to the run around it
         if runs.keys() <= {""}:
             return self._run_page("", runs.get("", []), query)
         return self._render("runs.html", path="", runs=[_Run.of(path, some) for path, some in runs.items()])
@@ -220,11 +220,6 @@ class Site:
     def _render(self, template: str, /, status: HTTPStatus = HTTPStatus.OK, kind: str = _HTML, **values: Any) -> Reply:
         page = self._templates.get_template(template).render(**values)
         return Reply(status, kind, page.encode(errors="backslashreplace"))
-
-
-def _is_start_of_rl(found: Found) -> bool:
-    start = found.signed if found.url.endswith("/start") else None
-    return start is not None and first_step_of(start.manifest.contents.extra) is not None
 
 
 def _link(route: str, /, **query: object) -> str:
