@@ -26,16 +26,16 @@ MEMBERS = {
     "CheckpointError": "",
     "CheckpointInfo": "url step size_bytes signer",
     "CheckpointNotFound": "",
-    "Completion": None,
+    "Completion": "text prompt_tokens tokens logprobs finish_reason version temperature to_sample",
     "ConfigError": "",
     "DataError": "",
     "Error": "",
-    "LocalSampler": None,
+    "LocalSampler": "",
     "MeshError": "rank host",
     "OptimResult": "grad_norm skipped",
     "Output": "logprobs top_k_tokens top_k_logprobs logits hidden entropy",
-    "PipelineTrainer": None,
-    "Policy": None,
+    "PipelineTrainer": "run slot ending restarts",
+    "Policy": "sample sample_sync tokenizer close",
     "RankInfo": "rank host pid device peak_memory_bytes",
     "Sample": "tokens targets weights advantages old_logprobs top_k logits hidden entropy temperature meta "
     "from_completion replace",
@@ -46,8 +46,8 @@ MEMBERS = {
     "Topology": "dp tp pp cp ep virtual_stages ranks",
     "Trainer": "lora full load base tokenizer topology ranks restart close",
     "TrainerRank": "lora full load base tokenizer topology ranks rank close",
-    "Trajectory": None,
-    "VllmSampler": None,
+    "Trajectory": "completions reward metrics",
+    "VllmSampler": "",
     "chat_samples": "",
 }
 
@@ -72,10 +72,23 @@ SIGNATURES = {
     "Slot.optim_step": "self, adam, *, grad_scale=1.0",
     "Slot.save": "self, url, extra=None",
     "Slot.export": "self, url, merge=False",
+    "Slot.snapshot": "self, name",
     "Slot.policy": "self, sampler=None",
     "Policy.sample": "self, prompt, n=1, max_tokens=256, temperature=1.0, *, top_p=1.0, stop=None, stop_tokens=None, "
     "seed=None, tools=None, template_kwargs=None",
-    "Slot.snapshot": "self, name",
+    "Policy.sample_sync": "self, prompt, *arguments, **options",
+    "Policy.close": "self",
+    "Completion": "text, prompt_tokens, tokens, logprobs, finish_reason, version, temperature=1.0",
+    "Completion.to_sample": "self, advantage",
+    "Trajectory": "completions, reward, metrics=<factory>",
+    "LocalSampler": "*, device=None, threads=None, max_sequences=256, folder=None",
+    "VllmSampler": "url, *, folder=None, api_key=None, retry_seconds=300.0",
+    "PipelineTrainer": "slot, rollout, scenarios, *, out, steps, groups_per_step=4, "
+    "adam=Adam(lr=1e-05, betas=(0.9, 0.95), eps=1e-08, weight_decay=0.0, clip=None), max_staleness=2, loss='ppo', "
+    "loss_options=None, kl=0.0, reference=None, advantages=None, sampler=None, seed=0, max_rollouts=None, "
+    "rollout_timeout=600.0, patience=None, eval_scenarios=None, eval_rollout=None, eval_every=None, save_every=10, "
+    "keep=3, keep_best=1, max_restarts=5, tensorboard=None, wandb=None, quiet=False",
+    "PipelineTrainer.run": "self",
     "Checkpoint.open": "url",
     "Checkpoint.ls": "url, *, depth=None",
     "Checkpoint.prune": "url, *, keep=None, best=0, metric=None, mode=None, dry_run=False, quick=False, "
@@ -210,7 +223,7 @@ def members(owner):
     return {name for name in names - inherited if not name.startswith("_")}
 
 
-@pytest.mark.parametrize("name", [name for name in MEMBERS if name[0].isupper() and MEMBERS[name] is not None])
+@pytest.mark.parametrize("name", [name for name in MEMBERS if name[0].isupper()])
 def test_a_public_class_has_these_members_and_no_others(name):
     assert members(getattr(rm, name)) == set(MEMBERS[name].split())
 
