@@ -24,6 +24,7 @@ from rankmesh.pipeline.rl.loop import Loop
 from rankmesh.spec.errors import MeshOutOfMemory
 from rankmesh.trainer_rank.generation.serving import ThreadSampler
 from tests.minio import minio, s3_url  # noqa: F401
+from tests.sampling.test_vllm import server  # noqa: F401
 
 SCENARIOS = [[10, 11, 12, 13, last] for last in range(20, 30)]
 NAMES = map("slot-{}".format, itertools.count())
@@ -245,6 +246,28 @@ def test_a_sampler_that_gets_no_more_weights_saves_and_stops_the_run(trainer, tm
     assert rm.Checkpoint.open(tmp_path).step == 2
 
 
+def test_a_run_on_vllm_saves_when_the_server_stays_away(trainer, server, tmp_path):  # noqa: F811
+    def adam(step):
+        server.busy = 10**6 * (step == 3)
+        return rm.Adam(lr=1e-3)
+
+    sampler = rm.VllmSampler(server.url, folder=tmp_path / "adapters", api_key="key", retry_seconds=0)
+    with pytest.raises(rm.StepError, match="503: busy"):
+        pipeline(trainer, tmp_path / "run", ranked, steps=9, adam=adam, max_staleness=0, sampler=sampler).run()
+    assert (rm.Checkpoint.open(tmp_path / "run").step, os.listdir(tmp_path / "adapters")) == (3, [])
+
+
+def test_the_death_of_a_reference_on_another_trainer_saves_and_stops_the_run(trainer, tiny_model, tmp_path):
+    def adam(step):
+        if step == 2:
+            os.kill(other.ranks()[0].pid, signal.SIGKILL)
+        return rm.Adam(lr=1e-3)
+
+    with rm.Trainer(tiny_model()) as other, pytest.raises(rm.StepError, match="reference's trainer has failed"):
+        (run := pipeline(trainer, tmp_path, adam=adam, kl=0.1, reference=other.base)).run()
+    assert (rm.Checkpoint.open(tmp_path).step, run.restarts) == (1, 0)
+
+
 @pytest.fixture
 def s3_trainer(tiny_model, minio):  # noqa: F811
     """Ranks find a store through the environment that they start with."""
@@ -255,9 +278,10 @@ def s3_trainer(tiny_model, minio):  # noqa: F811
 def test_a_run_on_s3_and_its_copy_resume_but_not_without_the_first_weights(s3_trainer, s3_url, tmp_path):  # noqa: F811
     trainer = s3_trainer
     options = {"kl": 0.1, "save_every": 1, "keep": 1, "eval_scenarios": SCENARIOS[:1], "keep_best": 0}
+    options["max_staleness"] = 0
     first = pipeline(trainer, s3_url, steps=2, **options).run()
     history = pipeline(trainer, s3_url, steps=3, **options).run()
-    assert history[:2] == first and history[2]["kl"] != 0 and history[2]["eval_rollout/length"] > 0
+    assert history[:2] == first and abs(history[2]["kl"]) > 1e-3 and history[2]["eval_rollout/length"] > 0
     assert [row.step for row in rm.Checkpoint.ls(s3_url, depth=1)] == [3]
     rm.Checkpoint.copy_run(s3_url, tmp_path)
     assert len(pipeline(trainer, tmp_path, steps=4, **options).run()) == 4
