@@ -114,7 +114,7 @@ class Publisher:
             write(path := os.path.join(self._folder.path, name))
             self.service.load(name, path)
         except (CheckpointError, OSError) as error:  # which must not be taken for a failure of the checkpoints' store
-            raise SamplerError(f"The weights did not reach the sampler. Has its `folder` room? {error}") from None
+            raise SamplerError(f"The weights did not reach the sampler. Is its `folder` full? {error}") from None
         self._in_sampler.add(name)
 
     def _remove(self, name: str) -> None:
