@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import numpy as np
 
 ALIGNMENT = 1 << 16  # a multiple of every page and sector size
-CHUNKS_HELD = 2  # when the next chunk is asked for, only this many before it may still be in use
+CHUNKS_HELD = 3  # when the next chunk is asked for, only this many before it may still be in use
 
 
 def aligned_bytes(size: int) -> np.ndarray:

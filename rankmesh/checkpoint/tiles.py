@@ -10,7 +10,7 @@ import msgspec
 from rankmesh.spec.boxes import Box, Shape
 
 # In elements. Small tiles waste less of a partial read; large ones need fewer digests and requests.
-_SMALLEST_TARGET = 1 << 14
+_SMALLEST_TARGET = 1 << 15
 LARGEST_TILE = 1 << 18
 _TILES_A_BOX = 256
 

@@ -29,7 +29,7 @@ from rankmesh.checkpoint.tiles import LARGEST_TILE, tile_shape
 from rankmesh.spec.boxes import Box, Part, Shape
 from rankmesh.spec.errors import CheckpointError
 
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 16 << 20  # with less in flight, a fast disk waits while the writing threads wake
 
 
 class Attempt(msgspec.Struct, frozen=True):
