@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import rankmesh as rm
+from rankmesh.checkpoint.model_folder import open_model
 from rankmesh.pipeline.files import read_records
 from rankmesh.trainer_rank.tokenizer import load_tokenizer
 
@@ -70,6 +71,10 @@ def _vocab(options: argparse.Namespace) -> int:
     return transformers.AutoConfig.from_pretrained(options.model).get_text_config().vocab_size
 
 
+def _tokenizer(options: argparse.Namespace) -> Any:
+    return load_tokenizer(open_model(options.model, None).path, None)
+
+
 def _random_model(folder: Path, family: str, **sizes: Any) -> str:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, max_position_embeddings=1 << 18, **sizes)
@@ -112,7 +117,7 @@ def completions(name: str, options: argparse.Namespace) -> Case:
 
 def gsm8k(options: argparse.Namespace, folder: Path) -> Case:
     """The first 12 rows, as one-turn chats."""
-    tokenizer, samples = load_tokenizer(options.model, None), []
+    tokenizer, samples = _tokenizer(options), []
     for row in _rows(options.gsm8k, "--gsm8k", "question", "answer")[:12]:
         chat = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
         samples += rm.chat_samples(chat, tokenizer)
@@ -126,7 +131,7 @@ def gsm8k(options: argparse.Namespace, folder: Path) -> Case:
 
 def airline(options: argparse.Namespace, folder: Path) -> Case:
     """All trials of the task of median length."""
-    tasks, tokenizer = defaultdict(list), load_tokenizer(options.model, None)
+    tasks, tokenizer = defaultdict(list), _tokenizer(options)
     for row in _rows(options.conversations, "--conversations", "task_id", "messages"):
         tasks[str(row["task_id"])].append(row["messages"])
     trials = sorted(tasks.values(), key=lambda trials: len(json.dumps(trials)))[len(tasks) // 2]
