@@ -48,6 +48,7 @@ def rank_environment(machine_ranks: int, interface: str, more_paths: Sequence[st
         "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
         "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
         "MALLOC_ARENA_MAX": "1",
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages, or each row of a matrix misses the TLB
         # A rank's own temporary folder is deleted when it ends, but what torch has compiled should stay.
         "TORCHINDUCTOR_CACHE_DIR": os.path.join(tempfile.gettempdir(), f"torchinductor_{_user()}"),
     }

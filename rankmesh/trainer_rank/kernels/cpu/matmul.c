@@ -1,9 +1,9 @@
 // Matrix products of any strides. Each sum is added up in one order, whatever the threads.
 #include "tile.h"
 
-// A panel of `b` stays in a core's second cache while all rows of `a` pass it. For few rows, reading `b` is the whole
-// cost, so their panels are shallow and wide, and follow its rows.
-enum { PANEL_VALUES = 768 * 192, DEEPEST_PANEL = 768, FEW_ROWS = 48, SHALLOW_PANEL = 32, WORTH_A_THREAD = 1 << 19 };
+// A panel of `b` stays in a core's second cache while all rows of `a` pass it.
+enum { PANEL_VALUES = 768 * 192, DEEPEST_PANEL = 768, FEW_ROWS = 48, FEW_STEPS = 32 };
+enum { WORTH_A_THREAD = 1 << 19, THINNEST_BAND = 640 };
 
 __attribute__((noinline)) static void place_ragged(const float *sums, long rows, long columns, float *c, long c_row,
                                                    int adds) {
@@ -85,12 +85,29 @@ typedef struct {
     long c_row, adds;
 } Product;
 
+// As for an adapter's gradient. Reading `b` is then the whole cost, so it is not packed, and is read along its rows.
+static void run_few_rows(const Product *p, long top, long bottom, long left, long end) {
+    for (long start = 0; start < p->depth; start += FEW_STEPS)
+        for (long column = left; column < end; column += TILE_WIDTH) {
+            const float *b = p->b + start * p->b_step + column;
+            for (long step = FEW_STEPS; step < 2 * FEW_STEPS; step++)
+                EACH_VECTOR __builtin_prefetch(b + step * p->b_step + v * LANES, 0, 2);
+            multiply(bottom - top, least(end - column, TILE_WIDTH), least(p->depth - start, FEW_STEPS),
+                     p->a + top * p->a_row + start * p->a_step, p->a_row, p->a_step, b, p->b_step,
+                     p->c + top * p->c_row + column, p->c_row, p->adds || start);
+        }
+}
+
 // The rows from `top` to `bottom` of the strips from `left` to `right`. A strip is TILE_WIDTH columns.
 static void run(const Product *p, long top, long bottom, long left, long right) {
+    long end = least(right * TILE_WIDTH, p->columns);
+    if (p->rows <= FEW_ROWS && p->a_row == 1 && p->b_column == 1 && p->columns % LANES == 0 && p->depth) {
+        run_few_rows(p, top, bottom, left * TILE_WIDTH, end);
+        return;
+    }
     float panel[PANEL_VALUES] ALIGNED;
-    long deepest = p->rows <= FEW_ROWS && p->b_column == 1 && p->a_row == 1 ? SHALLOW_PANEL : DEEPEST_PANEL;
-    deepest = p->depth ? pieces(pieces(p->depth, pieces(p->depth, deepest)), LANES) * LANES : LANES;
-    long widest = PANEL_VALUES / deepest / TILE_WIDTH * TILE_WIDTH, end = least(right * TILE_WIDTH, p->columns);
+    long deepest = p->depth ? pieces(pieces(p->depth, pieces(p->depth, DEEPEST_PANEL)), LANES) * LANES : LANES;
+    long widest = PANEL_VALUES / deepest / TILE_WIDTH * TILE_WIDTH;
     for (long column = left * TILE_WIDTH; column < end; column += widest)
         for (long start = 0; start == 0 || start < p->depth; start += deepest) {
             long depth = least(p->depth - start, deepest), columns = least(end - column, widest);
@@ -103,13 +120,19 @@ static void run(const Product *p, long top, long bottom, long left, long right) 
         }
 }
 
-// One of `parts` equal shares of the result, counted down each strip in turn, so that few strips are packed twice.
+// One of `parts` equal shares of the result. Threads take bands of rows, as they do in rowwise.c, so that a token's
+// values stay in one core's cache. Each band packs all of `b`, so where that is dear, several threads share one. They
+// count down each strip in turn, so that few strips are packed twice.
 static void run_part(const Product *p, long part, long parts) {
-    long area = pieces(p->columns, TILE_WIDTH) * p->rows, to = area * (part + 1) / parts;
-    for (long from = area * part / parts; from < to;) {
-        long strip = from / p->rows, top = from % p->rows, bottom = least(top + to - from, p->rows);
-        long strips = bottom - top == p->rows ? (to - from) / p->rows : 1;
-        run(p, top, bottom, strip, strip + strips);
+    long bands = least(parts, 1 + p->rows / least(THINNEST_BAND, 4 * least(p->columns, p->depth) + 1));
+    while (parts % bands) bands--;
+    long sharing = parts / bands, band = part / sharing, place = part % sharing;
+    long first = p->rows * band / bands, rows = p->rows * (band + 1) / bands - first;
+    long area = pieces(p->columns, TILE_WIDTH) * rows, to = area * (place + 1) / sharing;
+    for (long from = area * place / sharing; from < to;) {
+        long strip = from / rows, top = from % rows, bottom = least(top + to - from, rows);
+        long strips = bottom - top == rows ? (to - from) / rows : 1;
+        run(p, first + top, first + bottom, strip, strip + strips);
         from += strips * (bottom - top);
     }
 }
@@ -119,6 +142,11 @@ void products(const Product *first, long count, long threads) {
     long work = 0, parts = count >= 4 * threads ? 1 : threads;
     for (const Product *p = first; p < first + count; p++) work += p->rows * p->columns * p->depth;
     if (work < WORTH_A_THREAD) threads = parts = 1;
+    if (count == 1) {  // each thread gets the same band every time
+#pragma omp parallel for schedule(static) num_threads(threads)
+        for (long part = 0; part < parts; part++) run_part(first, part, parts);
+    } else {
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (long task = 0; task < count * parts; task++) run_part(first + task / parts, task % parts, parts);
+        for (long task = 0; task < count * parts; task++) run_part(first + task / parts, task % parts, parts);
+    }
 }
