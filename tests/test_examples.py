@@ -68,7 +68,7 @@ def test_two_ranks_under_torchrun_report_the_losses_of_one_process(model, tmp_pa
     one = losses(run("examples/under_torchrun.py", model, tmp_path / "one"))
     assert two[5] < two[1]
     assert two == pytest.approx(one, abs=2e-3)
-    assert rm.Checkpoint.open(tmp_path / "two").contents.topology == rm.Topology(dp=2)
+    assert rm.Topology(**rm.Checkpoint.open(tmp_path / "two").describe()["topology"]) == rm.Topology(dp=2)
 
 
 def test_answers_are_shown_before_and_after(model, tmp_path):

@@ -22,7 +22,7 @@ ROOT = Path(__file__).parent.parent
 MEMBERS = {
     "Adam": "lr betas eps weight_decay clip",
     "Checkpoint": "open ls prune copy_run url step extra signer created size_bytes describe tensors tensor statistics "
-    "sharding verify diff copy export contents read read_into",
+    "sharding verify diff copy export",
     "CheckpointError": "",
     "CheckpointInfo": "url step size_bytes signer",
     "CheckpointNotFound": "",

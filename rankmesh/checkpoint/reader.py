@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -18,7 +18,7 @@ from rankmesh.checkpoint.retention import IDLE_HOURS, Pruned, Retention, prune
 from rankmesh.checkpoint.shard_reader import ShardReader
 from rankmesh.checkpoint.store import Store, Url, open_store
 from rankmesh.checkpoint.tensors import Piece, Statistics, Tensors
-from rankmesh.spec.boxes import Box, Shape
+from rankmesh.spec.boxes import Shape
 from rankmesh.spec.errors import CheckpointError, CheckpointNotFound, ConfigError
 from rankmesh.spec.lora import trainable_tensors
 from rankmesh.spec.options import whole_number
@@ -27,15 +27,11 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoint:
-    """A committed checkpoint with a trusted signature. Get one from `Checkpoint.open`.
-
-    It can be pickled to ranks, which hold no keys: it carries the digests by which they check what they read.
-    `contents`, `read` and `read_into` are for the engine. They speak in its private types, and are not public.
-    """
+    """A committed checkpoint with a trusted signature. Get one from `Checkpoint.open`."""
 
     def __init__(self, url: str, signed: Signed, shards: ShardReader) -> None:
         self.url = url
-        self._contents = self.contents = signed.manifest.contents
+        self._contents = signed.manifest.contents
         self.signer = signed.signer  # the public key
         self.created = signed.manifest.created  # UTC, in ISO 8601
         self.size_bytes = signed.manifest.size_bytes
@@ -137,17 +133,6 @@ class Checkpoint:
 
         return export_saved(self._tensors, url, merge, model)
 
-    def read(self, requests: Sequence[tuple[str, Box]]) -> Iterator[np.ndarray]:
-        """A fresh float32 array for each box of a stored tensor, such as `weights/model.norm.weight`, in order.
-
-        Pass all requests in one call: their ranges are fetched together, in batches of bounded size.
-        """
-        return self._tensors.shards.read(requests)
-
-    def read_into(self, requests: Sequence[tuple[str, Box, np.ndarray]]) -> None:
-        """As `read`, into arrays of the boxes' shapes."""
-        self._tensors.shards.read_into(requests)
-
     def __repr__(self) -> str:
         return f"Checkpoint({self.url!r}, step={self.step})"
 
@@ -158,6 +143,7 @@ def contents_of(checkpoint: Checkpoint) -> Contents:
 
 
 def shards_of(checkpoint: Checkpoint) -> ShardReader:
+    """It can be pickled to ranks, which hold no keys: it carries the digests by which they check what they read."""
     return checkpoint._tensors.shards
 
 

@@ -76,6 +76,7 @@ class ShardReader:
         return self._tensors[name]
 
     def read(self, requests: Iterable[tuple[str, Box]]) -> Iterator[np.ndarray]:
+        """A fresh float32 array for each box, in order. Their ranges are fetched together, in bounded batches."""
         planned: list[tuple[str, Box, np.ndarray]] = []
         held = 0
         for name, box in requests:

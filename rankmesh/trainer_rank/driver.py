@@ -13,7 +13,7 @@ import msgspec
 
 from rankmesh.checkpoint.identity import cached_identity, combine_identity
 from rankmesh.checkpoint.manifest import BaseModel
-from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.checkpoint.reader import Checkpoint, contents_of, shards_of
 from rankmesh.checkpoint.source import open_source
 from rankmesh.spec.errors import CheckpointError, ConfigError, Error, MeshError
 from rankmesh.spec.lora import Lora, lora_for
@@ -85,7 +85,7 @@ class Driver:
             if not isinstance(source, Checkpoint):
                 given = self._free_name("adapter") if name is None else name
                 return self._create(self.register(given, source.lora, trainable, self.base.base), source)
-            saved, base = source.contents, self.base.base
+            saved, base = contents_of(source), self.base.base
             if saved.base.identity != base.identity:
                 revision = f" at revision {saved.base.revision}" if saved.base.revision else ""
                 raise CheckpointError(
@@ -103,7 +103,7 @@ class Driver:
             if optimizer:
                 slot.steps_made = slot.steps_run = saved.step
                 slot.extra, slot.updates = saved.extra, saved.updates if trainable else 0
-            return self._create(slot, source)
+            return self._create(slot, shards_of(source))
 
         return job
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rankmesh.checkpoint.model_folder import ModelFolder
-from rankmesh.checkpoint.reader import Checkpoint
+from rankmesh.checkpoint.shard_reader import ShardReader
 from rankmesh.spec.boxes import Box, Shape
 from rankmesh.spec.errors import ConfigError
 
@@ -49,7 +49,7 @@ class SeededAdapter(msgspec.Struct, frozen=True):
 
 def read_into(source: Source, requests: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
     """Fill each flat float32 tensor with that box. From a checkpoint to host memory, nothing is copied in between."""
-    if isinstance(source, Checkpoint) and all(flat.is_cpu for _, _, flat in requests):
+    if isinstance(source, ShardReader) and all(flat.is_cpu for _, _, flat in requests):
         source.read_into([(name, box, flat.view(box.shape).numpy()) for name, box, flat in requests])
     else:
         for (_, _, flat), values in zip(requests, source.read([request[:2] for request in requests]), strict=True):

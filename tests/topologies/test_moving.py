@@ -8,7 +8,6 @@ import torch
 import rankmesh as rm
 from rankmesh import Topology
 from rankmesh.checkpoint.reader import Checkpoint
-from rankmesh.spec.boxes import Box
 from tests.cases import assert_close, assert_identical, completions, errors
 
 ADAM = rm.Adam(lr=3e-3, eps=1e-3, weight_decay=0.1, clip=1.0)
@@ -49,8 +48,7 @@ def leg(model, topology, full, folder, number):
 
 def stored(url):
     checkpoint = Checkpoint.open(url)
-    requests = [(name, Box.whole(shape)) for name, shape in checkpoint.contents.tensors().items()]
-    return {name: torch.tensor(array) for (name, _), array in zip(requests, checkpoint.read(requests), strict=True)}
+    return {name: torch.tensor(checkpoint.tensor(name)) for name in checkpoint.tensors()}
 
 
 def test_the_route_grows_and_shrinks_every_axis():
