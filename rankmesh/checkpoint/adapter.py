@@ -13,7 +13,7 @@ from rankmesh.checkpoint.model_folder import some_of, text_only_name
 from rankmesh.checkpoint.peft_config import Settings, read_settings, unsupported
 from rankmesh.checkpoint.peft_experts import fused_modules, split_a, split_b
 from rankmesh.checkpoint.store import Store, open_store
-from rankmesh.checkpoint.tensor_file import FLOAT_DTYPES, BadTensorFile, StoredTensor, read_header
+from rankmesh.checkpoint.tensor_file import FLOAT_BYTES, BadTensorFile, StoredTensor, numpy_dtype, read_header
 from rankmesh.checkpoint.tiles import is_inside
 from rankmesh.spec.boxes import Box, Shape
 from rankmesh.spec.errors import CheckpointError, ConfigError
@@ -102,7 +102,7 @@ def _fetch(url: str, tensors: Sequence[StoredTensor]) -> list[np.ndarray]:
     for tensor, data in zip(tensors, replies, strict=True):
         if data is None or len(data) != tensor.size:
             raise CheckpointError(f"{ADAPTER_WEIGHTS} in {url} has been cut or deleted since it was opened.")
-        arrays.append(np.frombuffer(data, FLOAT_DTYPES[tensor.dtype]).reshape(tensor.shape).astype(np.float32))
+        arrays.append(np.frombuffer(data, numpy_dtype(tensor.dtype)).reshape(tensor.shape).astype(np.float32))
     return arrays
 
 
@@ -142,7 +142,7 @@ def _find_pairs(url: str, settings: Settings, stored: Mapping[str, StoredTensor]
                 raise ConfigError(
                     f"{part} has shape {found}, but r={rank} on this model needs {list(size)}. {_OTHER_MODEL}"
                 )
-            if left[part].dtype not in FLOAT_DTYPES:
+            if left[part].dtype not in FLOAT_BYTES:
                 raise ConfigError(f"{part} is stored as {left[part].dtype}, which is not a plain floating-point type.")
         return tuple(left.pop(part) for part in wanted)
 

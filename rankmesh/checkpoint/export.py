@@ -17,7 +17,7 @@ from rankmesh.checkpoint.model_folder import MULTIMODAL_PREFIX, ModelFolder
 from rankmesh.checkpoint.peft_config import adapter_config
 from rankmesh.checkpoint.peft_experts import as_peft_tensors
 from rankmesh.checkpoint.store import Url, open_store
-from rankmesh.checkpoint.tensor_file import FLOAT_DTYPES, encode_file
+from rankmesh.checkpoint.tensor_file import FLOAT_BYTES, encode_file
 from rankmesh.spec.boxes import Box, Shape
 from rankmesh.spec.errors import CheckpointError, ConfigError
 from rankmesh.spec.families.qwen_hybrid import text_config
@@ -75,7 +75,7 @@ class ModelExport:
             raise ConfigError(f"A model is exported as {' or '.join(_STORED_AS)}, not as {dtype!r}.")
         self._dtype = _STORED_AS[dtype]
         self._shapes = folder.shape.tensors()
-        sizes = {name: math.prod(shape) * FLOAT_DTYPES[self._dtype].itemsize for name, shape in self._shapes.items()}
+        sizes = {name: math.prod(shape) * FLOAT_BYTES[self._dtype] for name, shape in self._shapes.items()}
         self.files = _split(sizes, file_bytes)  # the tensors of each safetensors file, experts stacked
         count = len(self.files)
         self._file_names = [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from rankmesh.checkpoint import model_files
 from rankmesh.checkpoint.model_files import read_json
-from rankmesh.checkpoint.tensor_file import FLOAT_DTYPES, BadTensorFile, StoredTensor, read_header
+from rankmesh.checkpoint.tensor_file import FLOAT_BYTES, BadTensorFile, StoredTensor, numpy_dtype, read_header
 from rankmesh.spec.boxes import Box
 from rankmesh.spec.errors import ConfigError
 from rankmesh.spec.families import read_shape
@@ -174,7 +174,7 @@ def _locate(shape: ModelShape, found: Mapping[str, StoredTensor], model: str) ->
     if shape.tied_head and HEAD in weights:  # a saver may keep either name of a tied pair, or both
         weights.setdefault(EMBEDDING, weights.pop(HEAD))
     for name, tensor in weights.items():
-        if tensor.dtype not in FLOAT_DTYPES:
+        if tensor.dtype not in FLOAT_BYTES:
             raise ConfigError(
                 f"{model}: {name} is stored as {tensor.dtype}, and rankmesh does not implement quantized weights. "
                 "Use the model's unquantized weights."
@@ -211,7 +211,7 @@ def _unfused(name: str, tensor: StoredTensor) -> dict[str, StoredTensor]:
 
 
 def _read_box(folder: str, tensor: StoredTensor, box: Box) -> np.ndarray:
-    dtype = FLOAT_DTYPES[tensor.dtype]
+    dtype = numpy_dtype(tensor.dtype)
     if not box.size:
         return np.empty(box.shape, dtype)
     if len(box.shape) != len(tensor.shape) or box.overlap(Box.whole(tensor.shape)) != box:
@@ -231,7 +231,7 @@ def _read_box(folder: str, tensor: StoredTensor, box: Box) -> np.ndarray:
 def _equal(folder: str, a: StoredTensor, b: StoredTensor) -> bool:
     if a == b:
         return True
-    if a.shape != b.shape or b.dtype not in FLOAT_DTYPES:
+    if a.shape != b.shape or b.dtype not in FLOAT_BYTES:
         return False
     whole = Box.whole(a.shape)
     for first in range(0, whole.size, _ELEMENTS_AT_ONCE):

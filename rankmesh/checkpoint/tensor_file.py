@@ -5,15 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Annotated
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
 from rankmesh.spec.boxes import Shape
 
-FLOAT_DTYPES: Mapping[str, np.dtype] = MappingProxyType(
-    {"F64": np.dtype("<f8"), "F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
-)
+FLOAT_BYTES: Mapping[str, int] = MappingProxyType({"F64": 8, "F32": 4, "F16": 2, "BF16": 2})
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -37,6 +34,14 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[_Count, _Count]
 
 
+def numpy_dtype(dtype: str) -> np.dtype:
+    if dtype != "BF16":
+        return np.dtype(f"<f{FLOAT_BYTES[dtype]}")
+    import ml_dtypes  # only now, as it can take a second
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
 def read_header(file: str, file_size: int, read: Callable[[int, int], bytes]) -> dict[str, StoredTensor]:
     """Where each tensor of a file lies. `read(start, stop)` fetches bytes of it."""
     if file_size < 8:
@@ -57,8 +62,7 @@ def read_header(file: str, file_size: int, read: Callable[[int, int], bytes]) ->
         first, stop = entry.data_offsets
         if start + stop > file_size:
             raise BadTensorFile(f"is cut short: it ends at byte {file_size}, before the end of {name}")
-        dtype = FLOAT_DTYPES.get(entry.dtype)
-        if dtype is not None and stop - first != math.prod(entry.shape) * dtype.itemsize:
+        if entry.dtype in FLOAT_BYTES and stop - first != math.prod(entry.shape) * FLOAT_BYTES[entry.dtype]:
             raise BadTensorFile(f"has a damaged header (the size of {name} does not match its shape)")
         tensors[name] = StoredTensor(file, entry.dtype, entry.shape, start + first, stop - first)
     return tensors
@@ -67,7 +71,7 @@ def read_header(file: str, file_size: int, read: Callable[[int, int], bytes]) ->
 def encode_header(tensors: Iterable[tuple[str, Shape]], dtype: str) -> bytes:
     """The bytes that precede these tensors, stored in this order without gaps."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset, itemsize = 0, FLOAT_DTYPES[dtype].itemsize
+    offset, itemsize = 0, FLOAT_BYTES[dtype]
     for name, shape in tensors:
         size = math.prod(shape) * itemsize
         entries[name] = _Entry(dtype, shape, (offset, offset + size))
@@ -79,7 +83,7 @@ def encode_header(tensors: Iterable[tuple[str, Shape]], dtype: str) -> bytes:
 
 def raw_bytes(values: np.ndarray, dtype: str) -> memoryview:
     """Row-major bytes, copied only if `values` is strided or of another type."""
-    return np.ascontiguousarray(values, FLOAT_DTYPES[dtype]).reshape(-1).view(np.uint8).data
+    return np.ascontiguousarray(values, numpy_dtype(dtype)).reshape(-1).view(np.uint8).data
 
 
 def encode_file(tensors: Mapping[str, np.ndarray], dtype: str) -> Iterator[bytes | memoryview]:

@@ -183,6 +183,7 @@ import sys
 from rankmesh.cli.main import run
 assert run(["ckpt", "verify", {str(folder / "step-9")!r}]) == run(["key", "show"]) == 0
 assert run(["ckpt", "copy", {str(folder / "step-9")!r}, {str(folder / "step-8")!r}]) == 0
+assert run(["ckpt", "export", {str(folder / "step-9")!r}, {str(folder / "adapter")!r}]) == 0
 assert run(["ckpt", "prune", {str(folder)!r}, "--keep", "1"]) == 0
 import rankmesh.cli.ckpt.browse.server
 print(sorted({{"torch", "transformers", "huggingface_hub", "monarch", "fsspec", "ml_dtypes"}} & sys.modules.keys()))
