@@ -63,7 +63,7 @@ def timed(jobs: dict[str, Job], steps: int, peak: Peak) -> dict[str, dict[str, A
         runs: dict[str, dict[str, Any]] = {name: {"seconds": [], "losses": []} for name in jobs}
         for step in range(steps):
             for name, runner in runners.items():
-                if step < 3:
+                if step < 4:
                     peak.measure(cores_of(jobs[name]))
                     time.sleep(0.1)  # its threads spin for a moment
                 started = time.perf_counter()
@@ -158,7 +158,7 @@ def parsed_options() -> argparse.Namespace:
     )
     parser.add_argument("--gsm8k", help="a data file with question and answer")
     parser.add_argument("--conversations", help="a data file with task_id and messages, for airline")
-    parser.add_argument("--repeats", type=positive, help="steps of each, of which the best counts (default: 2 or 3)")
+    parser.add_argument("--repeats", type=positive, help="steps of each, of which the best counts (default: 2 to 4)")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time only rankmesh")
     parser.add_argument("--threads", type=positive, help="(default: the cores)")
     parser.add_argument("--dtype", choices=list(LOSS_TOLERANCE), help="(default: bfloat16 on a GPU, else float32)")

@@ -112,13 +112,13 @@ def completions(name: str, options: argparse.Namespace) -> Case:
         aims.append(Aim("speed-up over the tree mask", _ratio("best_seconds", "tree mask", OURS), speed_up))
         if not is_small:
             aims.append(Aim("memory against the tree mask", _ratio("peak_gib", OURS, "tree mask"), 0.5, at_most=True))
-    return Case(options.model, entries, 3 if is_small else 2, aims)
+    return Case(options.model, entries, 4 if is_small else 3, aims)
 
 
 def gsm8k(options: argparse.Namespace, folder: Path) -> Case:
-    """The first 12 rows, as one-turn chats."""
+    """The first 8 rows, as one-turn chats. With 12, the three trainers together need over 24 GiB."""
     tokenizer, samples = _tokenizer(options), []
-    for row in _rows(options.gsm8k, "--gsm8k", "question", "answer")[:12]:
+    for row in _rows(options.gsm8k, "--gsm8k", "question", "answer")[:8]:
         chat = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
         samples += rm.chat_samples(chat, tokenizer)
 
