@@ -38,6 +38,16 @@ def same(fast, truth, *inputs):
     assert_same_both_ways(lambda *x: [fast(*x)], lambda *x: [truth(*x)], inputs, CPU, 2e-6)
 
 
+def test_a_product_has_the_same_bits_on_any_number_of_threads(library):
+    for a in torch.randn(1301, 200), torch.randn(700, 16).T, torch.randn(333, 8):
+        b, results = torch.randn(a.shape[1], 208), []
+        for threads in (1, 2, 3, 4, 6):
+            torch.set_num_threads(threads)
+            results.append(products.matmul(library, a, b, torch.ones(len(a), 208)))
+        assert (results[0] - (a.double() @ b.double() + 1)).norm() <= 1e-6 * results[0].norm()
+        assert all(torch.equal(result, results[0]) for result in results)
+
+
 def test_products_of_any_size_and_strides(library):
     rng = np.random.default_rng(0)
 
@@ -175,6 +185,15 @@ def test_without_a_working_compiler_torchs_kernels_are_used_and_the_report_says_
         entry = attention_form()
         assert entry["form"] == "CPU flash attention"
         assert reason in entry["others"]["our C kernel"]
+
+
+def test_without_a_cache_to_write_to_the_kernels_are_built_once(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "cc").write_text(f'echo >> {tmp_path}/builds; exec gcc "$@" -O0')
+    monkeypatch.setenv("RANKMESH_CACHE", str(tmp_path / "file"))
+    monkeypatch.setenv("CC", f"sh {tmp_path}/cc")
+    assert attention_form()["form"] == "our C kernel"
+    assert (tmp_path / "builds").read_text() == "\n"
 
 
 def test_a_processor_without_bfloat16_multiplies_in_float32(monkeypatch):

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -39,8 +40,7 @@ class Library:
         try:
             self._loaded = _load(command, cache_folder() / "kernels" / f"{key}.so")
         except OSError:  # the cache is read-only, or holds a file that this machine cannot load
-            with tempfile.TemporaryDirectory() as folder:
-                self._loaded = _load(command, Path(folder, f"{key}.so"))
+            self._loaded = _load_for_this_process(*command)
 
     def call(self, name: str, *arguments: int | bytes | Tensor) -> None:
         values = (one.data_ptr() if isinstance(one, Tensor) else one for one in (*arguments, torch.get_num_threads()))
@@ -49,6 +49,12 @@ class Library:
 
 def _compiler() -> list[str]:
     return shlex.split(os.environ.get("CC", "")) or ["gcc"]
+
+
+@cache
+def _load_for_this_process(*command: str) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        return _load(list(command), Path(folder, "kernels.so"))
 
 
 def _load(command: list[str], file: Path) -> ctypes.CDLL:
