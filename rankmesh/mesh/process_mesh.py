@@ -23,6 +23,7 @@ from rankmesh.mesh.pipe import Ask, News, Piece, Pipe, Start
 from rankmesh.mesh.portable import Portable
 from rankmesh.mesh.supervision.reports import TICK_SECONDS, Fault
 from rankmesh.spec.errors import HostError, MeshError
+from rankmesh.trainer_rank import machine
 from rankmesh.trainer_rank.ranks import Job, results
 from rankmesh.trainer_rank.step import Work
 
@@ -51,6 +52,7 @@ class ProcessMesh:
         self, layout: Layout, gpus: Sequence[int | None], make: Callable[..., Any], each: Sequence[Any]
     ) -> None:
         self.local_ranks = max(host.machine_ranks for host in layout.shares)
+        self.caller_bytes = machine.memory_bytes()
         self.fault: MeshError | None = None
         self.leaving: list[str] = []  # hosts whose workers were told to stop
         self._size = len(each)

@@ -22,7 +22,6 @@ from rankmesh.spec.placement import Coordinates
 from rankmesh.spec.results import Output, StepResult
 from rankmesh.spec.sample import ARRAY_FIELDS, Sample, scored_count
 from rankmesh.spec.shape import ModelShape
-from rankmesh.trainer_rank import machine
 from rankmesh.trainer_rank.engine import Engine
 from rankmesh.trainer_rank.memory import OutOfMemory
 from rankmesh.trainer_rank.metrics import imbalance, reported_metrics
@@ -61,7 +60,7 @@ class Pass:
         self._lineup = Lineup([item.samples for item in items], Cost.of(shape))
         self._tokens = self._lineup.tokens[np.argsort(self._lineup.order)]
         self._heads = np.array([head_bytes(workload, item.samples) for item in items])
-        self._returned_bytes = _checked_output_size(items, shape) if loss is None else 0
+        self._returned_bytes = _checked_output_size(items, shape, ranks) if loss is None else 0
         if settings.max_tokens is not None:
             _check_length(items[self._tokens.argmax()], int(self._tokens.max()), settings.max_tokens)
         elif refusal := planner.refusal(
@@ -72,7 +71,7 @@ class Pass:
         self._fit = fit(self._lineup, self._heads, topology, self._limits)
         if settings.max_tokens is not None:
             for batch in self._batches():
-                _checked_output_size([items[index] for index in batch.items], shape)
+                _checked_output_size([items[index] for index in batch.items], shape, ranks)
 
         shares = [[items[index] for batch in replica for index in batch] for replica in self._fit.plan]
         self._works = self._by_rank([ranks.portable(Work(share, loss, workload.train)) for share in shares])
@@ -197,7 +196,7 @@ def _check_length(item: Item, tokens: int, max_tokens: int) -> None:
         )
 
 
-def _checked_output_size(items: list[Item], shape: ModelShape) -> int:
+def _checked_output_size(items: list[Item], shape: ModelShape, ranks: Ranks) -> int:
     samples = [sample for item in items for sample in item.samples]
     top_k = max(sample.top_k for sample in samples)  # all who ask for any get as many, at first
     size = sum(
@@ -205,13 +204,9 @@ def _checked_output_size(items: list[Item], shape: ModelShape) -> int:
         * (4 * shape.vocab * sample.logits + 4 * shape.hidden * sample.hidden + 12 * top_k * (sample.top_k > 0))
         for sample in samples
     )
-    if size and too_large_to_hold(size):
+    if size * _COPIES_IN_TRANSIT > ranks.caller_bytes:
         raise DataError(
             f"The outputs asked for take {size / 2**30:,.1f} GiB at once, too much for this machine's memory. "
             "Ask for top_k instead of logits, send fewer samples in a call or, under a loss, lower max_tokens."
         )
     return size
-
-
-def too_large_to_hold(size: int, copies: int = _COPIES_IN_TRANSIT) -> bool:
-    return size * copies > machine.memory_bytes()

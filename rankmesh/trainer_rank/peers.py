@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from rankmesh.spec.errors import DataError, Error, MeshError
+from rankmesh.trainer_rank import machine
 from rankmesh.trainer_rank.engine import Engine
 from rankmesh.trainer_rank.ranks import Job, results
 from rankmesh.trainer_rank.step import Work
@@ -21,6 +22,7 @@ class Peers:
         self.fault: MeshError | None = None
         # Outcomes are in host memory, so they travel on gloo whatever the engine uses.
         self._group = dist.new_group(backend="gloo") if size > 1 else None
+        self.caller_bytes = min(self._exchange(machine.memory_bytes() // local_ranks))  # each rank gets every result
 
     def close(self) -> None:
         self._engine.close()

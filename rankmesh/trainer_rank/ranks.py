@@ -12,6 +12,7 @@ Job = Callable[[], T]  # a call that has been checked and planned, and must run 
 
 class Ranks(Protocol):
     local_ranks: int  # on each host
+    caller_bytes: int  # the memory of a process that is handed results; the same figure for all that issue commands
     fault: MeshError | None  # once set, every call fails with it
 
     def call(self, command: Callable[..., T], *arguments: Any, each: Sequence[Any] | None = None) -> list[T]:

@@ -19,7 +19,6 @@ from rankmesh.spec.results import CheckpointInfo
 from rankmesh.spec.stacks import unstacked
 from rankmesh.trainer_rank.driver import Driver, SlotRecord
 from rankmesh.trainer_rank.engine import Engine
-from rankmesh.trainer_rank.passes import too_large_to_hold
 from rankmesh.trainer_rank.ranks import Job
 from rankmesh.trainer_rank.sources import check_unchanged
 
@@ -30,7 +29,7 @@ Reader = Callable[..., list[Part]]  # Engine.weights or Engine.gradients
 def whole_tensors(driver: Driver, slot: SlotRecord, reader: Reader) -> Job[dict[str, torch.Tensor]]:
     shapes = trainable_tensors(driver.settings.folder.shape, slot.lora)
     size = 4 * sum(map(math.prod, shapes.values()))
-    if too_large_to_hold(size, copies=2):
+    if 2 * size > driver.ranks.caller_bytes:  # in parts, and whole
         raise ConfigError(f"The tensors of {slot.name!r} take {size / 2**30:,.0f} GiB, too much to hold. Use export().")
 
     def job() -> dict[str, torch.Tensor]:

@@ -17,7 +17,7 @@ import rankmesh as rm
 from rankmesh import Topology
 from rankmesh.packing.budget import footprint, head_bytes
 from rankmesh.spec.errors import MeshOutOfMemory
-from rankmesh.trainer_rank import bucket, memory
+from rankmesh.trainer_rank import bucket, machine, memory
 from rankmesh.trainer_rank.bucket import Bucket
 from rankmesh.trainer_rank.model import decoder
 from tests.cases import assert_close, completions
@@ -169,6 +169,21 @@ def measured(model, train, recompute, count):
 def test_the_estimate_is_near_the_peak_of_the_resident_set(fresh, wide, call):
     """A plan takes 85% of the memory, which leaves room for 1.17."""
     assert 0.5 < fresh(1).run(measured, wide, *call)[0] < 1.17
+
+
+def on_unequal_machines(model):
+    with pytest.MonkeyPatch.context() as patch:
+        if torch.distributed.get_rank() == 1:
+            patch.setattr(machine, "memory_bytes", lambda: 200 * MIB)
+        rank = rm.TrainerRank(model, max_tokens=100)
+    with rank:
+        with pytest.raises(rm.DataError, match="top_k instead of logits"):  # 40 MB, four times on each of two ranks
+            rank.base.forward([rm.Sample([1] * 100, logits=True)] * 1000)
+        return len(rank.base.forward([rm.Sample([1] * 100, logits=True)] * 10))
+
+
+def test_results_that_one_machine_cannot_hold_are_refused_on_all(world, tiny_model):
+    assert world(2).run(on_unequal_machines, tiny_model()) == [10, 10]
 
 
 def too_much():

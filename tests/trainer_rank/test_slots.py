@@ -193,13 +193,9 @@ def test_a_base_model_that_changed_on_disk_is_not_read_again(tmp_path):
             rank.base.forward(BATCH)
 
 
-def test_a_sample_or_a_result_that_cannot_fit_is_refused_before_it_runs(tiny_model, monkeypatch):
+def test_a_sample_that_cannot_fit_is_refused_before_it_runs(tiny_model):
     with rm.TrainerRank(tiny_model(), max_tokens=8) as rank:
         with pytest.raises(rm.DataError, match=r"samples\[1\] has 9 tokens, but max_tokens is 8"):
             rank.base.forward([rm.Sample([1]), rm.Sample(range(9))])
         with pytest.raises(rm.DataError, match=r"samples\[0\] is a group of 10 tokens"):
             rank.base.forward([[rm.Sample(range(5)), rm.Sample(range(5, 10))]])
-    with rm.TrainerRank(tiny_model()) as rank:
-        monkeypatch.setattr("rankmesh.trainer_rank.machine.memory_bytes", lambda: 20_000_000)
-        with pytest.raises(rm.DataError, match="top_k instead of logits"):
-            rank.base.forward([rm.Sample([1] * 100, logits=True)] * 1000)
