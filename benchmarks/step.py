@@ -61,14 +61,17 @@ def timed(jobs: dict[str, Job], steps: int, peak: Peak) -> dict[str, dict[str, A
         runners = {name: stack.enter_context(closing(start(job))) for name, job in jobs.items()}
         before = {name: runner.peak_bytes() for name, runner in runners.items()}
         runs: dict[str, dict[str, Any]] = {name: {"seconds": [], "losses": []} for name in jobs}
+        last_seconds = 0.0
         for step in range(steps):
             for name, runner in runners.items():
+                if len(runners) > 1:  # a virtual machine spends seconds on handing back what the last runner has freed
+                    time.sleep(min(last_seconds / 2, 5))
                 if step < 4:
                     peak.measure(cores_of(jobs[name]))
                     time.sleep(0.1)  # its threads spin for a moment
                 started = time.perf_counter()
                 runs[name]["losses"].append(runner.step())
-                runs[name]["seconds"].append(time.perf_counter() - started)
+                runs[name]["seconds"].append(last_seconds := time.perf_counter() - started)
         for name, runner in runners.items():
             after = runner.peak_bytes()
             runs[name] |= {"peak_gib": after / 2**30, "step_gib": (after - before[name]) / 2**30}
