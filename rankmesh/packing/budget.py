@@ -16,6 +16,7 @@ from rankmesh.spec.topology import Topology
 # The head's chunks of logits, and those that it keeps for the backward pass. By whether it runs on a GPU.
 _HEAD_WORKSPACE = {False: 144 << 20, True: 2 << 30}
 _HOLES = 1.8  # malloc's heap grows past what is in use, where large tensors come and go between small ones
+_GLOO_COPIES = 3.5  # of the gradients, as measured: the parts received, the weights gathered, and the holes of both
 _RUNNING_STATES = 4  # of a node, in the DeltaNet layer that is running: its first, its last, and their gradients
 _INDEX_BYTES = 96  # a token: the forest's arrays and the layout's, which every rank holds whole
 
@@ -67,8 +68,8 @@ def footprint(workload: Workload, recompute: bool, micro_batches: int = 1) -> Fo
     fixed = min(_HEAD_WORKSPACE[workload.gpu], 4 * 4096 * shape.vocab)
     if workload.train and workload.lora is None:  # a weight's gradient exists whole before it is added to the sum
         fixed += (1 + shape.tied_head) * shape.vocab * shape.hidden * workload.value_bytes // topology.tp
-    if workload.train and not workload.gpu and topology.dp * topology.cp > 1:  # gloo receives all parts, then sums
-        fixed += 4 * sum(math.prod(held.shape) for held in placements(shape, workload.lora, topology, 0))
+    if workload.train and not workload.gpu and topology.dp * topology.cp > 1:
+        fixed += _GLOO_COPIES * 4 * sum(math.prod(held.shape) for held in placements(shape, workload.lora, topology, 0))
     return Footprint(fixed, values * workload.value_bytes / (topology.tp * topology.cp) + _INDEX_BYTES)
 
 

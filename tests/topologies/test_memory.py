@@ -171,6 +171,32 @@ def test_the_estimate_is_near_the_peak_of_the_resident_set(fresh, wide, call):
     assert 0.5 < fresh(1).run(measured, wide, *call)[0] < 1.17
 
 
+def measured_step(model, topology, full, count, length):
+    with rm.TrainerRank(model, topology) as rank:
+        slot, batch = rank.full() if full else rank.lora("policy"), rows(count, length)
+        slot.forward_backward(rows(2, 20))
+        slot.optim_step(rm.Adam(lr=0))
+        before = memory.use(torch.device("cpu")).now
+        slot.forward_backward(batch)
+        workload = rank._driver.planner.workload(slot._driver.record.lora, True)
+        sizes = footprint(workload, False)
+        estimate = sizes.fixed + (sizes.token * length * count + head_bytes(workload, batch)) / topology.dp
+        return (rank.ranks()[0].peak_memory_bytes - before) / estimate
+
+
+@pytest.mark.parametrize(
+    ("variant", "sizes", "call"),
+    [
+        ("qwen3.5-moe", {"linear_key_head_dim": 64, "linear_value_head_dim": 64}, (Topology(), False, 100, 12)),
+        ("llama", {"hidden_size": 512, "intermediate_size": 4096}, (Topology(dp=2), True, 4, 100)),
+    ],
+    ids=["many states", "large gradients"],
+)
+def test_the_estimate_counts_what_does_not_grow_with_the_tokens(fresh, tmp_path, variant, sizes, call):
+    ratios = fresh(call[0].ranks).run(measured_step, save_tiny_model(tmp_path, variant, **sizes), *call)
+    assert 0.4 < max(ratios) < 1.17
+
+
 def on_unequal_machines(model):
     with pytest.MonkeyPatch.context() as patch:
         if torch.distributed.get_rank() == 1:
