@@ -65,7 +65,7 @@ def footprint(workload: Workload, recompute: bool, micro_batches: int = 1) -> Fo
     running = (1 + (recompute and workload.train)) * max(layers) + 3 * (topology.cp - 1) * _key_values(workload)
     running *= 1 if workload.gpu or recompute else _HOLES
     values = workload.train * kept * min(micro_batches, warm_up) + running + 2 * shape.head_size * topology.tp
-    fixed = min(_HEAD_WORKSPACE[workload.gpu], 4 * 4096 * shape.vocab)
+    fixed: float = min(_HEAD_WORKSPACE[workload.gpu], 4 * 4096 * shape.vocab)
     if workload.train and workload.lora is None:  # a weight's gradient exists whole before it is added to the sum
         fixed += (1 + shape.tied_head) * shape.vocab * shape.hidden * workload.value_bytes // topology.tp
     if workload.train and not workload.gpu and topology.dp * topology.cp > 1:
