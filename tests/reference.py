@@ -8,6 +8,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+TIE = 1e-5  # rounding may order closer log-probabilities either way, and differently on each kind of processor
+
 
 def save_random_adapter(model_folder, folder, targets="all-linear", rank=4, alpha=12):
     """B is not zero, or every gradient of A would be."""
@@ -51,6 +53,8 @@ class Reference:
             targets = torch.tensor(sample.targets).reshape(len(logits), -1)
             picked = (logprobs.gather(1, targets.clamp(min=0)) * (targets != -100)).reshape(sample.targets.shape)
         top = logprobs.topk(sample.top_k)
+        gaps = -logprobs.detach().topk(min(sample.top_k + 1, logprobs.shape[-1])).values.diff()
+        assert (gaps > TIE).all(), f"two of the top tokens are {gaps.min():.1e} apart: choose another seed"
         return types.SimpleNamespace(
             logprobs=picked,
             top_k_tokens=top.indices if sample.top_k else None,

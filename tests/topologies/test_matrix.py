@@ -15,7 +15,6 @@ from tests.reference import ByExpert
 
 MODELS = ("deep", "qwen3-moe", "qwen3.5-moe")  # dense, mixture of experts, and hybrid
 DEPTHS = range(4)
-SEED = 1  # one without a tie in a top-k, which rounding would be free to break either way
 CHOSEN = [
     Topology(dp=2, tp=2, pp=2, ep=4),
     Topology(tp=4, cp=2, ep=2),
@@ -80,7 +79,7 @@ def pytest_generate_tests(metafunc):
 def expectations(model, adapter):
     cases = []
     for depth in DEPTHS:
-        reference, samples = ByExpert(model, adapter), mixed_samples(SEED, depth)
+        reference, samples = ByExpert(model, adapter), mixed_samples(2, depth)
         outputs = [reference.output(sample) for sample in samples]
         sum(map(every_head_loss, samples, outputs)).backward()
         cases.append((samples, by_name(outputs), reference.gradients()))

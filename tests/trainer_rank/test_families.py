@@ -29,7 +29,7 @@ def test_every_head_and_gradient_equals_that_of_transformers(tiny_model, adapter
     adapter = None if full else adapter_by_expert(variant)
     reference = (ByExpert if "num_experts" in VARIANTS[variant][1] else Reference)(tiny_model(variant), adapter)
     with rm.TrainerRank(tiny_model(variant)) as rank:
-        check(rank.full() if full else rank.load(adapter), reference, mixed_samples(0, 2))
+        check(rank.full() if full else rank.load(adapter), reference, mixed_samples(1, 2))
 
 
 @pytest.mark.parametrize("longest_node", [2, 150])
