@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import numpy as np
 
 ALIGNMENT = 1 << 16  # a multiple of every page and sector size
-CHUNKS_HELD = 3  # when the next chunk is asked for, only this many before it may still be in use
+_WRITES_IN_FLIGHT = 3
 
 
 def aligned_bytes(size: int) -> np.ndarray:
@@ -27,10 +27,10 @@ def write_chunks(descriptor: int, path: str, chunks: Iterable[bytes | memoryview
     running: deque[Future[None]] = deque()
     with ExitStack() as stack:
         direct = _open_direct(descriptor, path, stack)
-        pool = stack.enter_context(ThreadPoolExecutor(CHUNKS_HELD))
+        pool = stack.enter_context(ThreadPoolExecutor(_WRITES_IN_FLIGHT))
         offset = 0
         for chunk in (memoryview(data) for data in chunks):
-            while running and (len(running) == CHUNKS_HELD or not _is_aligned(chunk, offset)):
+            while running and (len(running) == _WRITES_IN_FLIGHT or not _is_aligned(chunk, offset)):
                 running.popleft().result()
             if direct is None or not _is_aligned(chunk, offset):
                 _write(descriptor, chunk, offset)

@@ -19,7 +19,7 @@ S = TypeVar("S", bound="Store")
 T = TypeVar("T")
 
 Range = tuple[str, int, int]  # a file's name, the first byte, and one past the last
-Chunks = Iterable[bytes | memoryview]  # their memory may be used again, as `disk_writes.CHUNKS_HELD` says
+Chunks = Iterable[bytes | memoryview]  # none may change until the whole write has returned
 
 
 class FileInfo(NamedTuple):

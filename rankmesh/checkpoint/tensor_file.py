@@ -68,8 +68,8 @@ def read_header(file: str, file_size: int, read: Callable[[int, int], bytes]) ->
     return tensors
 
 
-def encode_header(tensors: Iterable[tuple[str, Shape]], dtype: str) -> bytes:
-    """The bytes that precede these tensors, stored in this order without gaps."""
+def encode_header(tensors: Iterable[tuple[str, Shape]], dtype: str, alignment: int = 8) -> bytes:
+    """The bytes that precede these tensors, stored in this order without gaps, from a multiple of `alignment`."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset, itemsize = 0, FLOAT_BYTES[dtype]
     for name, shape in tensors:
@@ -77,7 +77,7 @@ def encode_header(tensors: Iterable[tuple[str, Shape]], dtype: str) -> bytes:
         entries[name] = _Entry(dtype, shape, (offset, offset + size))
         offset += size
     text = msgspec.json.encode(entries)
-    text += b" " * (-len(text) % 8)  # keeps the data aligned
+    text += b" " * (-(8 + len(text)) % alignment)
     return len(text).to_bytes(8, "little") + text
 
 

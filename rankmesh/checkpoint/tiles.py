@@ -11,7 +11,7 @@ from rankmesh.spec.boxes import Box, Shape
 
 # In elements. Small tiles waste less of a partial read; large ones need fewer digests and requests.
 _SMALLEST_TARGET = 1 << 15
-LARGEST_TILE = 1 << 18
+_LARGEST_TARGET = 1 << 18
 _TILES_A_BOX = 256
 
 
@@ -29,7 +29,7 @@ def tile_shape(shape: Shape) -> Shape:
     Halving keeps their edges where a split in 2, 4 or 8 falls. Leading axes go first, so that the matrices of a
     stack are read one by one.
     """
-    target = min(max(math.prod(shape) // _TILES_A_BOX, _SMALLEST_TARGET), LARGEST_TILE)
+    target = min(max(math.prod(shape) // _TILES_A_BOX, _SMALLEST_TARGET), _LARGEST_TARGET)
     tile = list(shape)
     while math.prod(tile) > target:
         leading = [axis for axis, length in enumerate(tile[:-2]) if length > 1]

@@ -1,11 +1,12 @@
 """The start of a save, and each rank's part of it. Nothing here counts until `finalize` publishes the manifest."""
 
+import math
 import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import cycle, product
+from itertools import accumulate, chain, islice, pairwise, product
 
 import msgspec
 import numpy as np
@@ -20,13 +21,13 @@ from rankmesh.checkpoint.commit import (
     open_attempt,
     refuse_hiding,
 )
-from rankmesh.checkpoint.disk_writes import ALIGNMENT, CHUNKS_HELD, aligned_bytes
+from rankmesh.checkpoint.disk_writes import ALIGNMENT
 from rankmesh.checkpoint.index import DTYPE, ITEM_BYTES, Shard, StoredBox
 from rankmesh.checkpoint.manifest import FileDigest
 from rankmesh.checkpoint.store import Store, Url, open_store
-from rankmesh.checkpoint.tensor_file import encode_header
-from rankmesh.checkpoint.tiles import LARGEST_TILE, tile_shape
-from rankmesh.spec.boxes import Box, Part, Shape
+from rankmesh.checkpoint.tensor_file import encode_header, raw_bytes
+from rankmesh.checkpoint.tiles import tile_shape
+from rankmesh.spec.boxes import Box, Shape
 from rankmesh.spec.errors import CheckpointError
 
 _CHUNK_BYTES = 16 << 20  # with less in flight, a fast disk waits while the writing threads wake
@@ -75,17 +76,19 @@ def begin_save(url: Url) -> Attempt:
     return attempt
 
 
-def write_shard(attempt: Attempt, rank: int, parts: Sequence[Part]) -> Receipt:
-    """On each rank. The values must not change until this returns; the shard is durable when it does."""
-    for part in parts:
-        if part.values.shape != part.box.shape:
-            raise CheckpointError(
-                f"Rank {rank} gave values of shape {part.values.shape} for {part.box} of {part.name}."
-            )
-    parts = [part for part in parts if part.box.size]
-    if not parts:
+def write_shard(attempt: Attempt, rank: int, boxes: Sequence[tuple[str, Box]], tiled: np.ndarray) -> Receipt:
+    """On each rank. `tiled` has the tiles of these boxes end to end, and a disk takes it fastest from `aligned_bytes`.
+
+    It must not change until this returns; the shard is durable when it does.
+    """
+    if tiled.shape != (elements := sum(box.size for _, box in boxes),):
+        raise CheckpointError(f"Rank {rank} gave values of shape {tiled.shape} for boxes of {elements} elements.")
+    boxes = [(name, box) for name, box in boxes if box.size]
+    if not boxes:
         return Receipt(attempt.id, None, [])
-    header = encode_header((entry for part in parts for entry in _entries(part)), DTYPE)
+    data, entries = raw_bytes(tiled, DTYPE), [list(_entries(name, box)) for name, box in boxes]
+    header = encode_header(chain(*entries), DTYPE, ALIGNMENT if len(data) > _CHUNK_BYTES else 8)
+    ends = list(accumulate(math.prod(shape) * ITEM_BYTES for _, shape in chain(*entries)))
     digests: list[bytes] = []
     with blaming_a_rival(attempt.url):
         if not is_open(open_store(attempt.url), attempt.id):
@@ -93,49 +96,34 @@ def write_shard(attempt: Attempt, rank: int, parts: Sequence[Part]) -> Receipt:
                 f"Rank {rank} does not see the save that has begun in {attempt.url}, so nothing was saved. Unless it "
                 "was just cleared, every rank must see the same folder: use a shared file system or an object store."
             )
-        attempt.folder().write_stream(layout.shard_file(rank), partial(_chunks, header, parts, digests))
-    boxes, offset = [], len(header)
-    for part, of_part in zip(parts, digests, strict=True):
-        boxes.append((part.name, StoredBox(part.box, rank, offset, tile_shape(part.box.shape), of_part)))
-        offset += part.box.size * ITEM_BYTES
-    return Receipt(attempt.id, Shard(rank, offset, FileDigest.of(header)), boxes)
+        attempt.folder().write_stream(layout.shard_file(rank), partial(_chunks, header, data, ends, digests))
+    stored, offset, in_order = [], len(header), iter(digests)
+    for (name, box), tiles in zip(boxes, entries, strict=True):
+        of_box = b"".join(islice(in_order, len(tiles)))
+        stored.append((name, StoredBox(box, rank, offset, tile_shape(box.shape), of_box)))
+        offset += box.size * ITEM_BYTES
+    return Receipt(attempt.id, Shard(rank, offset, FileDigest.of(header)), stored)
 
 
-def _cuts(box: Box) -> list[list[slice]]:
-    """Where the tiles lie on each axis, counted from the box's corner. Their product is in storage order."""
-    return [
-        [slice(first, min(first + edge, length)) for first in range(0, length, edge)]
-        for length, edge in zip(box.shape, tile_shape(box.shape), strict=True)
+def _entries(name: str, box: Box) -> Iterator[tuple[str, Shape]]:
+    """The name and shape of each tile, in storage order."""
+    cuts = [
+        [range(first, min(first + edge, stop)) for first in range(start, stop, edge)]
+        for start, stop, edge in zip(box.start, box.stop, tile_shape(box.shape), strict=True)
     ]
+    spans = [[f"{cut.start}:{cut.stop}" for cut in axis] for axis in cuts]
+    lengths = [list(map(len, axis)) for axis in cuts]
+    return zip((f"{name}[{','.join(place)}]" for place in product(*spans)), product(*lengths), strict=True)
 
 
-def _entries(part: Part) -> Iterator[tuple[str, Shape]]:
-    cuts = _cuts(part.box)
-    spans = [
-        [f"{at + cut.start}:{at + cut.stop}" for cut in axis] for at, axis in zip(part.box.start, cuts, strict=True)
-    ]
-    lengths = [[cut.stop - cut.start for cut in axis] for axis in cuts]
-    return zip((f"{part.name}[{','.join(place)}]" for place in product(*spans)), product(*lengths), strict=True)
-
-
-def _chunks(header: bytes, parts: Sequence[Part], digests: list[bytes]) -> Iterator[memoryview]:
-    """The shard's bytes, in aligned chunks. It sets `digests` to those of each part's tiles, as they go by."""
+def _chunks(header: bytes, data: memoryview, ends: Sequence[int], digests: list[bytes]) -> Iterator[bytes | memoryview]:
+    """The shard's bytes. It sets `digests` to those of the tiles, which it hashes while the store takes them."""
     digests.clear()
-    size = max(len(header), _CHUNK_BYTES + LARGEST_TILE * ITEM_BYTES)
-    buffers = cycle(aligned_bytes(size) for _ in range(CHUNKS_HELD + 1))
-    chunk, filled = next(buffers), len(header)
-    chunk.data[:filled] = header
-    for part in parts:
-        of_part = []
-        for place in product(*_cuts(part.box)):
-            if filled >= _CHUNK_BYTES:
-                rest = chunk[filled - filled % ALIGNMENT : filled]
-                yield chunk.data[: filled - len(rest)]
-                chunk, filled = next(buffers), len(rest)
-                chunk[:filled] = rest
-            tile = part.values[place]
-            np.ndarray(tile.shape, "<f4", chunk, filled)[...] = tile
-            start, filled = filled, filled + tile.size * ITEM_BYTES
-            of_part.append(blake3(chunk.data[start:filled]).digest())
-        digests.append(b"".join(of_part))
-    yield chunk.data[:filled]
+    yield header
+    aligned, sent = len(data) - len(data) % ALIGNMENT, 0
+    for start, end in pairwise([0, *ends]):
+        while sent < end:
+            stop = min(sent + _CHUNK_BYTES, aligned) if sent < aligned else len(data)
+            yield data[sent:stop]
+            sent = stop
+        digests.append(blake3(data[start:end]).digest())

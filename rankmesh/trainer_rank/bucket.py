@@ -6,7 +6,6 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,7 +59,7 @@ class Bucket:
 
     def fill(self, span: Tensor, source: Source, group_name: str) -> None:
         """Read this rank's own boxes, and no others, into a tensor of the span's length."""
-        read_into(source, [(f"{group_name}/{name}", box, span[place]) for name, box, place in self._owned])
+        read_into(source, self.views(span, group_name))
 
     def parts(self, span: Tensor, names: Collection[str]) -> list[Part]:
         """Copies, in host memory, of the own boxes of a tensor of the span's length."""
@@ -70,9 +69,9 @@ class Bucket:
             if name in names
         ]
 
-    def views(self, span: np.ndarray, prefix: str) -> list[Part]:
-        """The own boxes of an array of the span's length."""
-        return [Part(prefix + name, box, span[place].reshape(box.shape)) for name, box, place in self._owned]
+    def views(self, span: Tensor, group_name: str) -> list[tuple[str, Box, Tensor]]:
+        """The own boxes, flat, of a tensor of the span's length, by their names in a checkpoint."""
+        return [(f"{group_name}/{name}", box, span[place]) for name, box, place in self._owned]
 
     def publish(self) -> None:
         """Give all members the master weights. Collective."""

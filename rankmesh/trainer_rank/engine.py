@@ -154,7 +154,8 @@ class Engine:
         """Touches no device and no collective, so it may run beside other commands."""
         try:
             with self._alone():
-                return write_shard(attempt, self._rank, self._captures[save].parts)
+                capture = self._captures[save]
+                return write_shard(attempt, self._rank, capture.boxes, capture.tiled)
         finally:
             self.drop_capture(save)
 

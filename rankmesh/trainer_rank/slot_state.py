@@ -31,7 +31,7 @@ class SlotState:
             for members in in_buckets([placement for placement in table if placement.holders is holders], group)
         ]
         self.parameters = {name: tensor for bucket in self.buckets for name, tensor in bucket.parameters.items()}
-        self._staging = Staging()
+        self._staging = Staging(model.kernels.copy_in_tiles)
         self.has_gradients = False
 
     def load(self, source: Source, with_moments: bool) -> None:
@@ -58,12 +58,13 @@ class SlotState:
 
     def capture(self) -> Capture:
         """A copy of all that this rank contributes to a checkpoint."""
-        spans = [
-            (bucket, f"{group_name}/", span)
+        parts = [
+            part
             for bucket in self.buckets
             for group_name, span in zip(GROUPS, (bucket.master, *(bucket.moments or ())), strict=False)
+            for part in bucket.views(span, group_name)
         ]
-        return self._staging.capture(spans)
+        return self._staging.capture(parts)
 
     def optim_step(self, adam: Adam, grad_scale: float, update: int) -> OptimResult:
         """`update` numbers the steps not skipped. An element has one owner, so the norm counts it once. Collective."""

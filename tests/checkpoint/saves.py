@@ -8,6 +8,7 @@ import numpy as np
 from rankmesh.checkpoint.finalize import finalize
 from rankmesh.checkpoint.manifest import BaseModel, Contents
 from rankmesh.checkpoint.reader import Checkpoint, shards_of
+from rankmesh.checkpoint.tiles import tile_shape, tiles
 from rankmesh.checkpoint.writer import begin_save, write_shard
 from rankmesh.spec.boxes import Box, Part
 from rankmesh.spec.lora import Lora
@@ -53,9 +54,24 @@ def deal(values, ranks=2, seed=0):
     return parts
 
 
+def in_storage_order(parts):
+    """By the geometry that readers use."""
+    cut = [
+        part.values[tile.in_wanted].ravel()
+        for part in parts
+        if part.box.size
+        for tile in tiles(part.box, tile_shape(part.box.shape))
+    ]
+    return np.concatenate([np.empty(0, np.float32), *cut])
+
+
+def write_parts(attempt, rank, parts):
+    return write_shard(attempt, rank, [(part.name, part.box) for part in parts], in_storage_order(parts))
+
+
 def write_all(url, parts):
     attempt = begin_save(url)
-    return attempt, [write_shard(attempt, rank, own) for rank, own in enumerate(parts)]
+    return attempt, [write_parts(attempt, rank, own) for rank, own in enumerate(parts)]
 
 
 def save(url, contents=None, *, ranks=2, seed=0):

@@ -16,8 +16,8 @@ from rankmesh import Checkpoint, CheckpointError
 from rankmesh.checkpoint.commit import attempts, delete_checkpoint, settle
 from rankmesh.checkpoint.finalize import abandon, finalize
 from rankmesh.checkpoint.store import open_store
-from rankmesh.checkpoint.writer import begin_save, write_shard
-from tests.checkpoint.saves import assert_holds, deal, make_contents, make_values
+from rankmesh.checkpoint.writer import begin_save
+from tests.checkpoint.saves import assert_holds, deal, make_contents, make_values, write_parts
 
 SYSTEM_CALLS = ("open", "pwrite", "fsync", "link", "replace", "unlink", "mkdir", "rmdir", "scandir")
 CONTENTS = make_contents()
@@ -27,7 +27,7 @@ def save_as_a_trainer(url, step, seed):
     attempt = begin_save(url)
     try:
         parts = deal(make_values(CONTENTS, seed), seed=seed)
-        receipts = [write_shard(attempt, rank, own) for rank, own in enumerate(parts)]
+        receipts = [write_parts(attempt, rank, own) for rank, own in enumerate(parts)]
     except CheckpointError:
         abandon(attempt)
         raise

@@ -16,9 +16,17 @@ from rankmesh.checkpoint.finalize import finalize
 from rankmesh.checkpoint.manifest import decode_manifest
 from rankmesh.checkpoint.remote_store import RemoteStore
 from rankmesh.checkpoint.store import open_store
-from rankmesh.checkpoint.writer import write_shard
 from tests.checkpoint.kills import Killed
-from tests.checkpoint.saves import assert_holds, deal, files_in, make_contents, make_values, save, write_all
+from tests.checkpoint.saves import (
+    assert_holds,
+    deal,
+    files_in,
+    make_contents,
+    make_values,
+    save,
+    write_all,
+    write_parts,
+)
 
 CONTENTS = make_contents(updates=0)
 VALUES = make_values(CONTENTS)
@@ -122,7 +130,7 @@ def test_a_slow_save_that_was_overtaken_is_told_so(url):
     slow, receipts = write_all(url, PARTS)
     values = save(url, seed=1)
     assert slow.folder().entries() == {}
-    for late in (partial(write_shard, slow, 0, PARTS[0]), partial(finalize, slow, CONTENTS, receipts)):
+    for late in (partial(write_parts, slow, 0, PARTS[0]), partial(finalize, slow, CONTENTS, receipts)):
         with pytest.raises(CheckpointError, match="already holds a checkpoint"):
             late()
     assert_holds(Checkpoint.open(url), values)

@@ -1,3 +1,4 @@
+import itertools
 import os
 import pickle
 import shutil
@@ -12,10 +13,11 @@ from rankmesh.checkpoint import keys
 from rankmesh.checkpoint.finalize import abandon, finalize
 from rankmesh.checkpoint.manifest import checked_extra
 from rankmesh.checkpoint.remote_store import RemoteStore
+from rankmesh.checkpoint.retries import PassingError
 from rankmesh.checkpoint.store import open_store
-from rankmesh.checkpoint.writer import begin_save, write_shard
+from rankmesh.checkpoint.writer import begin_save
 from rankmesh.spec.boxes import Box, Part
-from tests.checkpoint.saves import assert_holds, deal, make_contents, make_values, save, write_all
+from tests.checkpoint.saves import assert_holds, deal, make_contents, make_values, save, write_all, write_parts
 
 CONTENTS = make_contents()
 VALUES = make_values(CONTENTS)
@@ -23,13 +25,30 @@ VALUES = make_values(CONTENTS)
 
 def test_nothing_counts_until_it_is_finalized(url):
     attempt = pickle.loads(pickle.dumps(begin_save(url)))
-    receipts = [write_shard(attempt, rank, parts) for rank, parts in enumerate([*deal(VALUES), []])]
+    receipts = [write_parts(attempt, rank, parts) for rank, parts in enumerate([*deal(VALUES), []])]
     with pytest.raises(CheckpointNotFound, match="no manifest"):
         Checkpoint.open(url)
     info = finalize(attempt, CONTENTS, pickle.loads(pickle.dumps(receipts)))
     assert (info.url, info.step, info.signer) == (url, 3, keys.signing_key().public)
     assert info.size_bytes == sum(attempt.folder().entries().values())
     assert_holds(Checkpoint.open(url), VALUES)
+
+
+def test_a_large_shard_whose_write_starts_again_half_way_is_whole(url, monkeypatch):
+    kind, interrupted = type(open_store(url)), []
+    real = kind._write_once
+
+    def write_once(store, name, chunks):
+        if name.endswith(".safetensors") and not interrupted:
+            interrupted.extend(itertools.islice(chunks, 3))
+            raise PassingError("The connection was lost.")
+        real(store, name, chunks)
+
+    monkeypatch.setattr(kind, "_write_once", write_once)
+    values = save(url, make_contents(lora=None, vocab=9001, hidden=250), ranks=1)
+    assert len(interrupted) == 3
+    Checkpoint.open(url).verify()
+    assert_holds(Checkpoint.open(url), values)
 
 
 def test_a_checkpoint_is_never_overwritten_cleared_or_hidden(url):
@@ -76,10 +95,10 @@ def test_a_rank_that_sees_another_folder_fails_the_save(tmp_path):
     attempt = begin_save(tmp_path / "here")
     elsewhere = msgspec.structs.replace(attempt, url=str(tmp_path / "there"))
     with pytest.raises(CheckpointError, match=r"Rank 1 .* must see the same folder"):
-        write_shard(elsewhere, 1, deal(VALUES)[1])
+        write_parts(elsewhere, 1, deal(VALUES)[1])
     assert not (tmp_path / "there").exists()
     shutil.copytree(tmp_path / "here", tmp_path / "there")  # as a folder that is synced one way
-    receipts = list(map(write_shard, [attempt, elsewhere], range(2), deal(VALUES)))
+    receipts = list(map(write_parts, [attempt, elsewhere], range(2), deal(VALUES)))
     with pytest.raises(CheckpointError, match=r"Rank 1 .* must see the same folder"):
         finalize(attempt, CONTENTS, receipts)
     assert not (tmp_path / "here").exists()

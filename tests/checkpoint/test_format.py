@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from safetensors.numpy import load_file
 
 from rankmesh import Checkpoint, CheckpointError
-from rankmesh.checkpoint import keys
+from rankmesh.checkpoint import keys, writer
 from tests.checkpoint.saves import assert_holds, files_in, make_contents, save
 
 FIXTURE = Path(__file__).parent / "version-1"
@@ -52,9 +52,12 @@ def read_box(shard, stored, whole):
             whole[place] = np.frombuffer(data, "<f4").reshape(whole[place].shape)
 
 
-def test_other_readers_get_the_saved_values(tmp_path):
+@pytest.mark.parametrize("chunk_bytes", [1 << 16, 3 << 16, 1 << 24])  # a shard of several has a padded header
+def test_other_readers_get_the_saved_values(tmp_path, monkeypatch, chunk_bytes):
+    monkeypatch.setattr(writer, "_CHUNK_BYTES", chunk_bytes)
     values = save(tmp_path, make_contents(lora=None, vocab=901, hidden=150))
     np.testing.assert_equal(read_as_documented(tmp_path), values)
+    Checkpoint.open(tmp_path).verify()
     count = 0
     for shard in tmp_path.rglob("*.safetensors"):
         for entry, tile in load_file(shard).items():

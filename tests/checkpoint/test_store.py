@@ -1,7 +1,6 @@
 import errno
 import fcntl
 import importlib
-import itertools
 import os
 import pickle
 import shutil
@@ -15,7 +14,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from rankmesh import Checkpoint, CheckpointError, ConfigError
-from rankmesh.checkpoint.disk_writes import ALIGNMENT, CHUNKS_HELD, aligned_bytes
+from rankmesh.checkpoint.disk_writes import ALIGNMENT, aligned_bytes
 from rankmesh.checkpoint.store import check_store, open_store
 from tests.checkpoint.saves import assert_holds, save
 
@@ -139,7 +138,7 @@ def test_a_check_finds_a_store_that_ignores_create_if_absent(monkeypatch, tmp_pa
 
 
 @pytest.mark.parametrize("direct", ["taken", "refused", "cut short"])
-def test_aligned_and_other_chunks_arrive_in_order_from_reused_buffers(tmp_path, monkeypatch, direct):
+def test_aligned_and_other_chunks_arrive_in_order(tmp_path, monkeypatch, direct):
     rng, real = np.random.default_rng(0), os.pwrite
     sizes = [ALIGNMENT * count + rest for count, rest in [(2, 0)] * 5 + [(0, 8), (1, 0), (1, -8), (0, 0), (1, 0)] * 3]
     pieces = [rng.bytes(size) for size in sizes]
@@ -150,10 +149,10 @@ def test_aligned_and_other_chunks_arrive_in_order_from_reused_buffers(tmp_path, 
         return real(descriptor, data[:50_000] if direct == "cut short" else data, offset)
 
     def chunks():
-        buffers = [aligned_bytes(2 * ALIGNMENT).data for _ in range(CHUNKS_HELD + 1)]
-        for piece, buffer in zip(pieces, itertools.cycle(buffers)):
-            buffer[: len(piece)] = piece
-            yield buffer[: len(piece)]
+        for piece in pieces:
+            buffer = aligned_bytes(len(piece)).data
+            buffer[:] = piece
+            yield buffer
 
     monkeypatch.setattr(os, "pwrite", pwrite)
     open_store(tmp_path).write_stream("a", chunks())

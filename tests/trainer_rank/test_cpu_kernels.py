@@ -9,7 +9,7 @@ from rankmesh import Topology
 from rankmesh.packing.forest import build_forest
 from rankmesh.packing.thd import PADDING, lay_out
 from rankmesh.trainer_rank.kernels import activation, forms
-from rankmesh.trainer_rank.kernels.cpu import products, rowwise
+from rankmesh.trainer_rank.kernels.cpu import products, rowwise, tiling
 from rankmesh.trainer_rank.kernels.cpu.attention import ForestAttention
 from rankmesh.trainer_rank.kernels.cpu.delta import gated_delta_rule
 from rankmesh.trainer_rank.kernels.cpu.library import Library, obstacle
@@ -202,3 +202,14 @@ def test_a_processor_without_bfloat16_multiplies_in_float32(monkeypatch):
         assert {entry["operation"]: entry["form"] for entry in kernel_report("cpu", "bfloat16")}[
             "matrix products"
         ] == form
+
+
+def test_the_copy_for_a_save_keeps_every_bit_at_any_alignment_and_stays_in_its_place(library):
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        count, rows, columns, height, width, margin = map(int, rng.integers(1, [4, 200, 300, 80, 120, 40]))
+        bits = torch.from_numpy(rng.integers(-(2**31), 2**31, (count, rows, columns), np.int32))
+        out = torch.zeros(margin + bits.numel() + margin, dtype=torch.int32)
+        tiling.copy_in_tiles(library, bits.view(torch.float32), height, width, out[margin:-margin].view(torch.float32))
+        tiles = [tile.flatten() for matrix in bits for band in matrix.split(height) for tile in band.split(width, 1)]
+        assert torch.equal(out, F.pad(torch.cat(tiles), (margin, margin)))

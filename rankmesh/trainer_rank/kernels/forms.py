@@ -14,7 +14,7 @@ from torch import Tensor
 from rankmesh.trainer_rank.kernels import probes
 from rankmesh.trainer_rank.kernels.activation import Activation, gated, rotate
 from rankmesh.trainer_rank.kernels.attention import CpuFlashAttention, PlainAttention, TreeAttention, block_by_block
-from rankmesh.trainer_rank.kernels.cpu import products, rowwise
+from rankmesh.trainer_rank.kernels.cpu import products, rowwise, tiling
 from rankmesh.trainer_rank.kernels.cpu.attention import LARGEST_HEAD, ForestAttention
 from rankmesh.trainer_rank.kernels.cpu.delta import LARGEST_KEY, gated_delta_rule
 from rankmesh.trainer_rank.kernels.cpu.library import Library, obstacle
@@ -33,6 +33,7 @@ from rankmesh.trainer_rank.kernels.matmul import (
 )
 from rankmesh.trainer_rank.kernels.norm import rms_norm
 from rankmesh.trainer_rank.kernels.probes import Setup
+from rankmesh.trainer_rank.kernels.tiling import copy_in_tiles
 from rankmesh.trainer_rank.kernels.transformer_engine import Fp8Linears, FusedNorm, fits_fp8
 from rankmesh.trainer_rank.kernels.vocabulary import Scores, score
 
@@ -49,6 +50,7 @@ class Kernels(msgspec.Struct, frozen=True):
     gated_delta: Callable[..., tuple[Tensor, Tensor | None]]
     experts: Callable[..., Tensor]
     score: Callable[..., Scores]
+    copy_in_tiles: Callable[[Tensor, int, int, Tensor], None]
 
 
 class Form(NamedTuple):
@@ -197,6 +199,12 @@ OPERATIONS = MappingProxyType(
             score,
             probes.score,
             [Form("Triton", _gpu, lambda: _late("triton_head", "triton_score"), "gpu", _GPU_FLOAT32)],
+        ),
+        "copy_in_tiles": Operation(
+            "a save's copy",
+            copy_in_tiles,
+            probes.copy_in_tiles,
+            [_in_c(tiling.copy_in_tiles, lambda setup: _cpu(setup) or obstacle())],
         ),
     }
 )

@@ -149,3 +149,10 @@ def score(form: Callable[..., Any], setup: Setup) -> Sequence[Tensor]:
         return [scores.logprobs_N, scores.top_logprobs_PK + scores.top_tokens_PK % 7, scores.entropy_R]
 
     return random.both_ways(run, hidden, weight)
+
+
+def copy_in_tiles(form: Callable[[Tensor, int, int, Tensor], None], setup: Setup) -> list[Tensor]:
+    values = torch.randn(2, 7, 90, generator=torch.Generator().manual_seed(0))
+    out = torch.zeros(values.numel())
+    form(values.to(setup.device), 4, 40, out)
+    return [out]
