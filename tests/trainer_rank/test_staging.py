@@ -33,6 +33,7 @@ def capture(staging, parts):
 @pytest.mark.parametrize("target", [5, 64, 700, 1 << 15])
 def test_a_capture_lies_where_readers_look_for_it(staging, monkeypatch, target):
     monkeypatch.setattr(tiles, "_SMALLEST_TARGET", target)
+    monkeypatch.setattr("rankmesh.trainer_rank.kernels.tiling._AT_ONCE", 200)
     rng = np.random.default_rng(target)
     for count in (0, 1, 5, 40):
         parts = random_parts(rng, count)

@@ -2,17 +2,27 @@
 
 from torch import Tensor
 
+_AT_ONCE = 1 << 22  # elements; a GPU reorders them in a temporary
+
 
 def copy_in_tiles(values_BRC: Tensor, height: int, width: int, out: Tensor) -> None:
     """Fill the flat `out` with each matrix's tiles, in row-major order. The last of an axis may be short."""
-    columns = values_BRC.shape[-1]
+    _, rows, columns = values_BRC.shape
     if width >= columns:
         out.copy_(values_BRC.flatten())
         return
-    start = 0
-    for matrix in values_BRC:
-        for band in matrix.split(height):  # a device reorders in a temporary, which this keeps small
-            whole, rest = band.tensor_split([columns - columns % width], dim=1)
-            for tiles in (whole.unflatten(1, (-1, width)).transpose(0, 1), rest):
-                out[start : start + tiles.numel()].view(tiles.shape).copy_(tiles)
-                start += tiles.numel()
+    full, step = rows - rows % height, height * max(_AT_ONCE // (height * columns), 1)
+    spans = [slice(first, min(first + step, full)) for first in range(0, full, step)]
+    spans += [slice(full, rows)] if full < rows else []
+    for matrix, target in zip(values_BRC, out.view(values_BRC.shape), strict=True):
+        for span in spans:
+            _copy_bands(matrix[span].view(-1, min(height, rows - span.start), columns), width, target[span])
+
+
+def _copy_bands(bands_NHC: Tensor, width: int, out: Tensor) -> None:
+    count, height, columns = bands_NHC.shape
+    full, out = columns - columns % width, out.view(count, -1)
+    tiles = bands_NHC[..., :full].view(count, height, -1, width).transpose(1, 2)
+    out[:, : height * full].view(tiles.shape).copy_(tiles)
+    if full < columns:
+        out[:, height * full :].view(count, height, -1).copy_(bands_NHC[..., full:])
