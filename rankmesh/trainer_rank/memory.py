@@ -82,6 +82,12 @@ def release(device: torch.device) -> None:
         trim(0)
 
 
+def drop_failed_backward() -> None:
+    """torch keeps the nodes that were waiting, and the activations behind them, until this thread's next backward."""
+    with torch.inference_mode(False):
+        torch.zeros((), requires_grad=True).backward()
+
+
 def keep_freed_memory() -> None:
     """By default glibc returns each large tensor to the kernel, and pays a page fault for every page of the next."""
     if "MALLOC_TRIM_THRESHOLD_" not in os.environ:

@@ -22,7 +22,7 @@ from rankmesh.spec.topology import Topology
 from rankmesh.trainer_rank.downloads import Downloads
 from rankmesh.trainer_rank.heads import Heads, Joined, split_outputs
 from rankmesh.trainer_rank.losses import custom_loss, loss_failure, named_loss
-from rankmesh.trainer_rank.memory import OutOfMemory, is_out_of_memory, release
+from rankmesh.trainer_rank.memory import OutOfMemory, drop_failed_backward, is_out_of_memory, release
 from rankmesh.trainer_rank.model.decoder import embed, final_hidden, run_layers
 from rankmesh.trainer_rank.model.parts import Model
 from rankmesh.trainer_rank.model.rank_batch import RankBatch
@@ -133,6 +133,7 @@ class Step:
                     raise
                 self._fail(error, action.micro_batch)
             self._pending.clear()
+            drop_failed_backward()
             release(self._model.device)
         return None if ends else self._buffer(action.micro_batch).zero_()
 

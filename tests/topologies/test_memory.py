@@ -5,6 +5,7 @@ import functools
 import pickle
 import re
 import resource
+import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -71,11 +72,12 @@ def fresh(private_home):
 
 
 def overruled(model, topology):
+    """The samples are short, since holes in the heap can take most of so small a limit."""
     with rm.TrainerRank(model, topology, max_tokens=100_000, recompute="never") as rank:
         slot = rank.full()
         slot.forward_backward(rows(2, 20))
         with only(44 * MIB, rank.rank == topology.ranks - 1):
-            retries = [slot.forward_backward(rows(24, 100, seed)).metrics["memory_retries"] for seed in (1, 1)]
+            retries = [slot.forward_backward(rows(96, 25, 1)).metrics["memory_retries"] for _ in range(2)]
         return retries, slot.gradients()
 
 
@@ -84,7 +86,7 @@ def test_a_rank_that_runs_out_makes_all_try_a_smaller_plan_and_no_gradient_count
     (first, second), gradients = fresh(topology.ranks).run(overruled, wide, topology)[0]
     # Not 0: under a real limit, a plan that only just fitted can fail later, once the heap has other holes.
     assert second < first
-    assert_close(gradients, true_gradients(wide, (2, 20), (24, 100, 1), (24, 100, 1)))
+    assert_close(gradients, true_gradients(wide, (2, 20), (96, 25, 1), (96, 25, 1)))
 
 
 def planned(model):
@@ -226,6 +228,30 @@ def failing_once(function, at_call):
         return function(*arguments)
 
     return failing
+
+
+def alive_at_the_second_try(model):
+    """One branch fails in the backward pass while the other waits its turn, and holds the layers before it."""
+    layer, storages, alive = decoder._layer, [], []
+
+    def branching(*arguments):
+        alive.extend(storage() is not None for storage in storages)
+        x = layer(*arguments)
+        if storages:
+            return x
+        storages.append(weakref.ref(x.untyped_storage()))
+        waiting, failing = x.sin(), x.cos()
+        failing.register_hook(lambda _: too_much())
+        return waiting + failing
+
+    with rm.TrainerRank(model) as rank, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoder, "_layer", branching)
+        assert rank.full().forward_backward(rows(4, 20)).metrics["memory_retries"] == 1
+    return alive[0]
+
+
+def test_a_backward_pass_that_ran_out_leaves_no_activations_for_the_next_try(world, tmp_path):
+    assert world(1).run(alive_at_the_second_try, save_tiny_model(tmp_path, num_hidden_layers=1)) == [False]
 
 
 def cross_entropy(sample, output):
