@@ -36,9 +36,14 @@ class Chaos:
     def __init__(self, run: Run, network: Network, workers: list[Worker], rng: random.Random) -> None:
         self.run, self.network, self.workers, self.rng = run, network, workers, rng
         self.faults: list[dict] = []
+        # The ranks of the mesh that was struck last. Those of an unplugged host outlive it, and are no target.
+        self.former: set[psutil.Process] = set()
+
+    def ranks(self, worker: Worker) -> list[psutil.Process]:
+        return [rank for rank in worker.ranks() if rank not in self.former]
 
     def active(self) -> list[int]:
-        return [host for host, worker in enumerate(self.workers) if worker.ranks()]
+        return [host for host, worker in enumerate(self.workers) if self.ranks(worker)]
 
     def await_moment(self, moment: str) -> None:
         if moment == "restart":
@@ -66,10 +71,13 @@ class Chaos:
         hosts = wait_until(self.active)
         self.rng.shuffle(hosts)
         kind = "partition" if kind == "cut link" and len(hosts) < 2 else kind
-        worker, when = self.workers[hosts[0]], time.monotonic()
+        worker = self.workers[hosts[0]]
+        targets = self.ranks(worker)
+        self.former = {rank for other in self.workers for rank in other.ranks()}
+        when = time.monotonic()
         if kind in ("kill", "freeze"):
             with suppress(psutil.Error, IndexError):
-                worker.ranks()[0].send_signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
+                targets[0].send_signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
         if kind == "cut link":
             self.network.cut(*hosts[:2])
         if kind in ("host loss", "partition"):
